@@ -1,0 +1,325 @@
+//! The ledger: every scarce thing is counted before it is taken.
+//!
+//! An account's use is the sum of its live [`Claim`]s, and a claim is granted only if that sum
+//! stays within the limit. Each claim carries its holder's name, so that a refusal can say who has
+//! the rest.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display, Write};
+use std::str::FromStr;
+use std::sync::Arc;
+
+use crate::fork::{Epoch, PerProcess};
+use crate::settings::{NO_LIMIT, Setting};
+use crate::{Bytes, Count, Error, ErrorKind, Lock, Result};
+
+macro_rules! resources {
+    ($($variant:ident $name:literal $meaning:literal $remedy:literal;)*) => {
+        /// A kind of scarce thing.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[non_exhaustive]
+        pub enum Resource { $(#[doc = $meaning] $variant,)* }
+
+        impl Resource {
+            /// Every resource.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// Its name in tables, settings and Python.
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+
+            fn remedy(self) -> &'static str {
+                match self { $(Self::$variant => $remedy,)* }
+            }
+
+            pub(crate) fn limit_setting(self) -> &'static Setting {
+                match self { $(Self::$variant => {
+                    static LIMIT: Setting = Setting::limit(concat!("limit_", $name));
+                    &LIMIT
+                })* }
+            }
+        }
+    };
+}
+
+resources! {
+    PoolBytes "pool_bytes" "Host memory in the pool's slabs." "free some pool tensors";
+    SmallPageBytes "small_page_bytes" "The part of the pool without huge pages." "make huge pages available";
+    PeerBytes "peer_bytes" "Rings and socket buffers of connections." "close some engines";
+    LockedBytes "locked_bytes" "Memory pinned for a device." "close some regions";
+    DeviceBytes "device_bytes" "Memory on an accelerator." "free some device tensors";
+    ExchangeBuffers "exchange_buffers" "Buffers of expert exchanges." "share one scope between layers";
+    NicEntries "nic_entries" "Entries in a NIC's page table." "allocate with tensorweir.empty(), which uses huge pages";
+    MemoryRegions "memory_regions" "Registrations on a NIC." "close some regions";
+    QueuePairs "queue_pairs" "RDMA queue pairs." "close some engines";
+    CompletionQueues "completion_queues" "RDMA completion queues." "close some engines";
+}
+
+impl Resource {
+    /// An amount of this resource, in its unit.
+    pub fn format(self, amount: u64) -> String {
+        if self.name().ends_with("_bytes") {
+            Bytes(amount).to_string()
+        } else {
+            Count(amount).to_string()
+        }
+    }
+
+    fn limit(self) -> Result<Option<u64>> {
+        Ok(Some(self.limit_setting().get()?).filter(|&limit| limit != NO_LIMIT))
+    }
+}
+
+impl FromStr for Resource {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::ALL.iter().copied().find(|resource| resource.name() == name).ok_or_else(|| {
+            let names = Self::ALL.iter().map(|resource| resource.name()).collect::<Vec<_>>();
+            Error::invalid(format_args!(
+                "there is no resource {name:?}; there are: {}",
+                names.join(", ")
+            ))
+        })
+    }
+}
+
+/// Limits a resource on each device, or lifts its limit. What is already held stays held.
+pub fn set_limit(resource: Resource, limit: Option<u64>) {
+    resource.limit_setting().store(limit.unwrap_or(NO_LIMIT));
+}
+
+#[derive(Debug, Default)]
+struct Balance {
+    used: u64,
+    peak: u64,
+    holders: BTreeMap<Arc<str>, u64>,
+}
+
+impl Balance {
+    fn credit(&mut self, holder: &Arc<str>, amount: u64) {
+        if amount > 0 {
+            *self.holders.entry(holder.clone()).or_default() += amount;
+        }
+    }
+
+    fn debit(&mut self, holder: &str, amount: u64) {
+        if let Some(held) = self.holders.get_mut(holder) {
+            *held -= amount;
+            if *held == 0 {
+                self.holders.remove(holder);
+            }
+        }
+    }
+
+    fn largest_first(&self) -> Vec<(String, u64)> {
+        let mut holders: Vec<_> =
+            self.holders.iter().map(|(name, &held)| (name.to_string(), held)).collect();
+        holders.sort_by_key(|&(_, held)| std::cmp::Reverse(held));
+        holders
+    }
+}
+
+type Account = Arc<Lock<Balance>>;
+
+fn accounts() -> &'static Lock<BTreeMap<(Resource, String), Account>> {
+    static ACCOUNTS: PerProcess<Lock<BTreeMap<(Resource, String), Account>>> = PerProcess::new();
+    ACCOUNTS.get_or_init(Lock::default)
+}
+
+/// An amount of a resource, given back on drop.
+#[derive(Debug)]
+#[must_use]
+pub struct Claim {
+    account: Account,
+    holder: Arc<str>,
+    amount: u64,
+    epoch: Epoch,
+}
+
+/// Takes `amount` of a resource on a device, or says who has it.
+pub fn claim(resource: Resource, device: &str, holder: &str, amount: u64) -> Result<Claim> {
+    let limit = resource.limit()?;
+    let account = accounts().lock().entry((resource, device.to_owned())).or_default().clone();
+    let mut balance = account.lock();
+    let free = limit.unwrap_or(u64::MAX).saturating_sub(balance.used);
+    if amount > free {
+        let (name, show) = (resource.name(), |amount| resource.format(amount));
+        let mut message = format!(
+            "cannot take {} of {name} on {device} for {holder:?}: {} of the limit of {} is free",
+            show(amount),
+            show(free),
+            show(limit.unwrap_or(u64::MAX)),
+        );
+        for (holder, held) in balance.largest_first().iter().take(3) {
+            let _ = write!(message, "\n  held by {holder:?}: {}", show(*held));
+        }
+        let (remedy, variable) = (resource.remedy(), resource.limit_setting().variable());
+        let _ = write!(
+            message,
+            "\n  {remedy}, or raise the limit with set_limit({name:?}, ...) or {variable}"
+        );
+        return Err(Error::new(ErrorKind::Resource, message));
+    }
+    let holder = Arc::from(holder);
+    balance.used += amount;
+    balance.peak = balance.peak.max(balance.used);
+    balance.credit(&holder, amount);
+    drop(balance);
+    Ok(Claim { account, holder, amount, epoch: Epoch::current() })
+}
+
+impl Claim {
+    /// Hands part of this claim to another holder. The account's use does not change.
+    pub fn split(&mut self, holder: &Arc<str>, amount: u64) -> Claim {
+        let amount = amount.min(self.amount);
+        let mut balance = self.account.lock();
+        balance.debit(&self.holder, amount);
+        balance.credit(holder, amount);
+        self.amount -= amount;
+        Claim { account: self.account.clone(), holder: holder.clone(), amount, epoch: self.epoch }
+    }
+
+    /// Takes back what [`split`](Self::split) handed out.
+    pub fn merge(&mut self, mut part: Claim) {
+        assert!(Arc::ptr_eq(&self.account, &part.account), "claims on different accounts");
+        let amount = std::mem::take(&mut part.amount);
+        let mut balance = self.account.lock();
+        balance.debit(&part.holder, amount);
+        balance.credit(&self.holder, amount);
+        self.amount += amount;
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if self.amount > 0 && self.epoch.is_current() {
+            let mut balance = self.account.lock();
+            balance.used -= self.amount;
+            balance.debit(&self.holder, self.amount);
+        }
+    }
+}
+
+/// One resource on one device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UsageRow {
+    /// What is counted.
+    pub resource: Resource,
+    /// Where; `any` for a resource that nothing has claimed yet.
+    pub device: String,
+    /// The amount held now.
+    pub used: u64,
+    /// The most that was ever held.
+    pub peak: u64,
+    /// The limit in force.
+    pub limit: Option<u64>,
+    /// Who holds how much, the largest first.
+    pub holders: Vec<(String, u64)>,
+}
+
+/// The whole ledger. Prints as a table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Usage {
+    /// At least one row for each resource.
+    pub rows: Vec<UsageRow>,
+}
+
+/// What this process holds now.
+pub fn usage() -> Result<Usage> {
+    let accounts = accounts().lock();
+    let mut rows = Vec::new();
+    for &resource in Resource::ALL {
+        let limit = resource.limit()?;
+        let row = |device: &str, balance: &Balance| UsageRow {
+            resource,
+            device: device.to_owned(),
+            used: balance.used,
+            peak: balance.peak,
+            limit,
+            holders: balance.largest_first(),
+        };
+        let before = rows.len();
+        let own = accounts.iter().filter(|((counted, _), _)| *counted == resource);
+        rows.extend(own.map(|((_, device), account)| row(device, &account.lock())));
+        if rows.len() == before {
+            rows.push(row("any", &Balance::default()));
+        }
+    }
+    Ok(Usage { rows })
+}
+
+impl Usage {
+    /// The use of a resource, summed over devices.
+    pub fn used(&self, resource: Resource) -> u64 {
+        self.rows.iter().filter(|row| row.resource == resource).map(|row| row.used).sum()
+    }
+}
+
+fn table_line(f: &mut fmt::Formatter<'_>, cells: [&str; 6]) -> fmt::Result {
+    let [resource, device, used, peak, limit, holders] = cells;
+    let line = format!("{resource:<18} {device:<7} {used:>10} {peak:>10} {limit:>10}  {holders}");
+    f.write_str(line.trim_end())
+}
+
+impl Display for UsageRow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let show = |amount| self.resource.format(amount);
+        let largest = self.holders.iter().take(3);
+        let mut holders: Vec<_> =
+            largest.map(|(name, held)| format!("{name:?} {}", show(*held))).collect();
+        if self.holders.len() > 3 {
+            holders.push(format!("{} more", self.holders.len() - 3));
+        }
+        let (used, peak) = (show(self.used), show(self.peak));
+        let limit = self.limit.map_or("-".to_owned(), show);
+        let holders = holders.join(", ");
+        table_line(f, [self.resource.name(), &self.device, &used, &peak, &limit, &holders])
+    }
+}
+
+impl Display for Usage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        table_line(f, ["resource", "device", "used", "peak", "limit", "largest holders"])?;
+        self.rows.iter().try_for_each(|row| write!(f, "\n{row}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn row(device: &str) -> UsageRow {
+        usage().unwrap().rows.into_iter().find(|row| row.device == device).unwrap()
+    }
+
+    #[test]
+    fn a_refusal_names_the_limit_the_request_the_holder_and_the_remedy() {
+        set_limit(Resource::NicEntries, Some(1_048_576));
+        let held = claim(Resource::NicEntries, "nic0", "kv_cache", 1_007_616).unwrap();
+        let refusal = claim(Resource::NicEntries, "nic0", "staging", 65_536).unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::Resource);
+        for part in ["nic_entries", "65,536", "40,960", "1,048,576", "\"kv_cache\"", "huge pages"] {
+            assert!(refusal.to_string().contains(part), "{part} in {refusal}");
+        }
+        let _other_device = claim(Resource::NicEntries, "nic1", "staging", 65_536).unwrap();
+        drop(held);
+        assert_eq!((row("nic0").used, row("nic0").peak), (0, 1_007_616));
+    }
+
+    #[test]
+    fn splitting_a_claim_changes_its_holders_and_not_its_use() {
+        let mut whole = claim(Resource::QueuePairs, "nic2", "spare", 10).unwrap();
+        let part = whole.split(&"busy".into(), 7);
+        assert_eq!(row("nic2").holders, [("busy".to_owned(), 7), ("spare".to_owned(), 3)]);
+        whole.merge(part);
+        assert_eq!((row("nic2").used, row("nic2").holders), (10, vec![("spare".to_owned(), 10)]));
+    }
+
+    #[test]
+    fn a_holder_cannot_write_to_the_terminal() {
+        let _held = claim(Resource::MemoryRegions, "nic3", "\x1b[2J\nevil", 1).unwrap();
+        assert!(!row("nic3").to_string().contains(['\x1b', '\n']));
+    }
+}

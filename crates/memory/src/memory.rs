@@ -1,0 +1,158 @@
+//! [`Memory`]: bytes somewhere, and the owner that keeps them there.
+//!
+//! Peers and devices write to this memory while we hold it, so it is never lent as a Rust slice.
+//! Bytes go in and out by copy.
+
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use crate::{Slab, pages, pool};
+
+/// Where memory lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Device {
+    /// The host's own memory.
+    Cpu,
+}
+
+/// A range of memory that lives as long as any clone of this does.
+#[derive(Clone)]
+pub struct Memory {
+    address: usize,
+    len_bytes: usize,
+    writable: bool,
+    owner: Arc<dyn Any + Send + Sync>,
+}
+
+impl Memory {
+    /// Wraps host memory that something else allocated.
+    ///
+    /// # Safety
+    /// Until `owner` is dropped, `len_bytes` at `address` must stay readable, and writable if
+    /// `writable`. No Rust reference to them may be in use while a transfer can reach them.
+    pub unsafe fn from_raw(
+        address: *mut u8,
+        len_bytes: usize,
+        writable: bool,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
+        Self { address: address as usize, len_bytes, writable, owner }
+    }
+
+    /// The first byte's address.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.address as *mut u8
+    }
+
+    /// The length.
+    pub fn len_bytes(&self) -> usize {
+        self.len_bytes
+    }
+
+    /// Whether it may be a destination.
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    /// Where it lives.
+    pub fn device(&self) -> Device {
+        Device::Cpu
+    }
+
+    /// The slab that holds it and its offset there, if it is pool memory.
+    pub fn slab(&self) -> Option<(Arc<Slab>, usize)> {
+        pool::locate(self.address, self.len_bytes)
+    }
+
+    /// The page size that is known to back all of it.
+    pub fn page_bytes(&self) -> usize {
+        self.slab().map_or_else(pages::base_bytes, |(slab, _)| slab.page_bytes())
+    }
+
+    /// Part of it, or `None` if the range does not fit.
+    pub fn slice(&self, range: Range<usize>) -> Option<Self> {
+        let len_bytes = range.end.checked_sub(range.start)?;
+        let address = self.address_of(range.start, len_bytes)?;
+        Some(Self { address, len_bytes, writable: self.writable, owner: self.owner.clone() })
+    }
+
+    /// The address at `offset`, if `len_bytes` from there are inside.
+    #[inline]
+    pub(crate) fn address_of(&self, offset: usize, len_bytes: usize) -> Option<usize> {
+        (offset.checked_add(len_bytes)? <= self.len_bytes).then(|| self.address + offset)
+    }
+
+    #[track_caller]
+    pub(crate) fn expect_inside(&self, offset: usize, len_bytes: usize, write: bool) -> *mut u8 {
+        assert!(self.writable || !write, "the memory is read-only");
+        self.address_of(offset, len_bytes).expect("the range is outside the memory") as *mut u8
+    }
+
+    /// Copies bytes out, from `offset` on.
+    ///
+    /// # Panics
+    /// If the range does not fit.
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        let from = self.expect_inside(offset, into.len(), false);
+        // SAFETY: the range was checked, and no slice can refer to this memory.
+        unsafe { from.copy_to_nonoverlapping(into.as_mut_ptr(), into.len()) };
+    }
+
+    /// Copies bytes in, from `offset` on.
+    ///
+    /// # Panics
+    /// If the range does not fit, or the memory is read-only.
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        let to = self.expect_inside(offset, bytes.len(), true);
+        // SAFETY: the range was checked, and no slice can refer to this memory.
+        unsafe { to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    }
+
+    /// Sets every byte.
+    ///
+    /// # Panics
+    /// If the memory is read-only.
+    pub fn fill(&self, byte: u8) {
+        // SAFETY: the range is the whole memory, which was checked to be writable.
+        unsafe { self.expect_inside(0, self.len_bytes, true).write_bytes(byte, self.len_bytes) };
+    }
+
+    /// A copy of all of it.
+    pub fn to_vec(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len_bytes];
+        self.read(0, &mut bytes);
+        bytes
+    }
+
+    /// The word at `offset`, for signalling between processes.
+    ///
+    /// # Panics
+    /// If the word is outside, misaligned or read-only.
+    #[inline]
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        let word = self.expect_inside(offset, size_of::<u64>(), true).cast::<u64>();
+        assert!(word.is_aligned(), "the word is misaligned");
+        // SAFETY: the word is aligned, writable, and lives as long as `self`.
+        unsafe { AtomicU64::from_ptr(word) }
+    }
+}
+
+impl From<Vec<u8>> for Memory {
+    fn from(mut bytes: Vec<u8>) -> Self {
+        let (address, len_bytes) = (bytes.as_mut_ptr(), bytes.len());
+        // SAFETY: moving the vector does not move its buffer, and nothing reaches it again.
+        unsafe { Self::from_raw(address, len_bytes, true, Arc::new(bytes)) }
+    }
+}
+
+impl fmt::Debug for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Memory({} bytes at {:#x})", self.len_bytes, self.address)
+    }
+}

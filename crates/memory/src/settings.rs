@@ -1,0 +1,129 @@
+//! Process-wide settings: one typed table, set by a call or by `TENSORWEIR_<NAME>`.
+//!
+//! A call wins over the environment, which is read when a setting is first used. Values are
+//! atomics, so a forked child keeps them whatever its parent was doing.
+
+use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::ledger::Resource;
+use crate::{Error, Result, parse_size, system};
+
+const UNSET: u64 = u64::MAX;
+
+/// The value of a limit that is not in force.
+pub(crate) const NO_LIMIT: u64 = u64::MAX - 1;
+
+#[derive(Debug)]
+enum Kind {
+    Flag,
+    Number(RangeInclusive<u64>),
+    Limit,
+}
+
+/// One row of the table.
+#[derive(Debug)]
+pub struct Setting {
+    name: &'static str,
+    kind: Kind,
+    default: fn() -> u64,
+    value: AtomicU64,
+}
+
+/// Whether new pool memory is put on huge pages.
+pub static HUGE_PAGES: Setting = Setting::new("huge_pages", Kind::Flag, || 1);
+
+/// How long a wholly free slab is kept for reuse before it goes back to the system.
+pub static POOL_KEEP_MS: Setting =
+    Setting::new("pool_keep_ms", Kind::Number(0..=86_400_000), || 2_000);
+
+/// How many worker threads copy in the background.
+pub static COPY_THREADS: Setting = Setting::new("copy_threads", Kind::Number(1..=256), || {
+    (system::cores() as u64 / 2).clamp(2, 8)
+});
+
+/// How many TCP connections to one peer share a large transfer.
+pub static TCP_STREAMS: Setting = Setting::new("tcp_streams", Kind::Number(1..=16), || {
+    (system::cores() as u64 / 4).clamp(1, 4)
+});
+
+fn table() -> impl Iterator<Item = &'static Setting> {
+    let limits = Resource::ALL.iter().map(|resource| resource.limit_setting());
+    [&HUGE_PAGES, &POOL_KEEP_MS, &COPY_THREADS, &TCP_STREAMS].into_iter().chain(limits)
+}
+
+impl Setting {
+    const fn new(name: &'static str, kind: Kind, default: fn() -> u64) -> Self {
+        Self { name, kind, default, value: AtomicU64::new(UNSET) }
+    }
+
+    pub(crate) const fn limit(name: &'static str) -> Self {
+        Self::new(name, Kind::Limit, || NO_LIMIT)
+    }
+
+    /// The value in force. Fails if it comes from an environment variable that is malformed.
+    pub fn get(&self) -> Result<u64> {
+        if self.value.load(Relaxed) == UNSET {
+            let variable = self.variable();
+            let value = match std::env::var_os(&variable).filter(|text| !text.is_empty()) {
+                Some(text) => self.parse(&variable, &text.to_string_lossy())?,
+                None => (self.default)(),
+            };
+            let _ = self.value.compare_exchange(UNSET, value, Relaxed, Relaxed);
+        }
+        Ok(self.value.load(Relaxed))
+    }
+
+    pub(crate) fn store(&self, value: u64) {
+        self.value.store(value.min(NO_LIMIT), Relaxed);
+    }
+
+    pub(crate) fn variable(&self) -> String {
+        format!("TENSORWEIR_{}", self.name.to_uppercase())
+    }
+
+    fn parse(&self, source: &str, text: &str) -> Result<u64> {
+        let word = text.trim().to_lowercase();
+        let (value, expected) = match &self.kind {
+            Kind::Flag => {
+                let value = match word.as_str() {
+                    "1" | "true" | "yes" | "on" => Some(1),
+                    "0" | "false" | "no" | "off" => Some(0),
+                    _ => None,
+                };
+                (value, "true or false (1 or 0)".to_owned())
+            }
+            Kind::Number(range) => (
+                word.parse().ok().filter(|value| range.contains(value)),
+                format!("a whole number from {} to {}", range.start(), range.end()),
+            ),
+            Kind::Limit => (
+                if word == "none" { Some(NO_LIMIT) } else { parse_size(&word).ok() },
+                "a size such as 4096 or \"6GiB\", or none".to_owned(),
+            ),
+        };
+        let wrong = || Error::invalid(format_args!("{source} must be {expected}, not {text:?}"));
+        value.map(|value| value.min(NO_LIMIT)).ok_or_else(wrong)
+    }
+}
+
+/// Changes settings, each given by name and as it would be written in the environment.
+/// If one is wrong, none changes.
+pub fn configure<'a>(changes: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<()> {
+    let parse = |(name, text): (&str, &str)| {
+        let setting = table().find(|setting| setting.name == name).ok_or_else(|| {
+            let names = table().map(|setting| setting.name).collect::<Vec<_>>().join(", ");
+            Error::invalid(format_args!("there is no setting {name:?}; there are: {names}"))
+        })?;
+        Ok((setting, setting.parse(name, text)?))
+    };
+    for (setting, value) in changes.into_iter().map(parse).collect::<Result<Vec<_>>>()? {
+        setting.store(value);
+    }
+    Ok(())
+}
+
+/// Reads every setting, so that a malformed variable fails a user's call and not a background thread.
+pub fn check() -> Result<()> {
+    table().try_for_each(|setting| setting.get().map(drop))
+}
