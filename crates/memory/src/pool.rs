@@ -135,7 +135,8 @@ impl Pool {
 
     fn new_shelf(least_bytes: usize, node: usize, holder: &str) -> Result<Shelf> {
         // Where a huge page is 512 MiB, small tensors do not get one.
-        let huge = HUGE_PAGES.get()? != 0 && pages::huge_bytes() <= largest_slab_for(least_bytes) / 2;
+        let huge =
+            HUGE_PAGES.get()? != 0 && pages::huge_bytes() <= largest_slab_for(least_bytes) / 2;
         let len_bytes =
             least_bytes.next_multiple_of(if huge { pages::huge_bytes() } else { MIN_SLAB_BYTES });
         let claim = |resource| -> Result<Claim> {

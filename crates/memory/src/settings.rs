@@ -43,9 +43,8 @@ pub static COPY_THREADS: Setting = Setting::new("copy_threads", Kind::Number(1..
 });
 
 /// How many TCP connections to one peer share a large transfer.
-pub static TCP_STREAMS: Setting = Setting::new("tcp_streams", Kind::Number(1..=16), || {
-    (system::cores() as u64 / 4).clamp(1, 4)
-});
+pub static TCP_STREAMS: Setting =
+    Setting::new("tcp_streams", Kind::Number(1..=16), || (system::cores() as u64 / 4).clamp(1, 4));
 
 fn table() -> impl Iterator<Item = &'static Setting> {
     let limits = Resource::ALL.iter().map(|resource| resource.limit_setting());

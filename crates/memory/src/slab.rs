@@ -77,7 +77,13 @@ impl Slab {
         // SAFETY: the file is mapped there, and the slab drops it before the mapping.
         unsafe { file.0.remap_in_child(mapping.address()..mapping.address() + len_bytes) };
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        Ok(Self { attachments: Lock::default(), file, mapping, id, page_bytes: pages::base_bytes() })
+        Ok(Self {
+            attachments: Lock::default(),
+            file,
+            mapping,
+            id,
+            page_bytes: pages::base_bytes(),
+        })
     }
 
     /// Unique among all slabs that this process ever makes.

@@ -125,7 +125,13 @@ impl SpanList {
             let to = self.pop(from.len);
             // SAFETY: both spans lie in memory that their lists hold, and ours is writable.
             unsafe {
-                kernel::copy(to.address as _, from.address as _, to.len, source.ahead(from), stores);
+                kernel::copy(
+                    to.address as _,
+                    from.address as _,
+                    to.len,
+                    source.ahead(from),
+                    stores,
+                );
             }
         }
         kernel::finish(stores);
@@ -142,7 +148,9 @@ impl SpanList {
             let from = self.pop(total - done);
             let next = self.ahead(from);
             // SAFETY: the span lies in memory that we hold, and `done + from.len <= room`.
-            unsafe { kernel::copy(to.add(done), from.address as _, from.len, next, Stores::Cached) };
+            unsafe {
+                kernel::copy(to.add(done), from.address as _, from.len, next, Stores::Cached)
+            };
             done += from.len;
         }
         self.release_if_empty();

@@ -1,1 +1,37 @@
-//! x
+//! `tensorweir._native`: the Rust API under Python's names. It holds no transfer logic.
+
+mod arguments;
+mod bell;
+mod engine;
+mod errors;
+mod export;
+mod handle;
+mod interpreter;
+mod memory;
+mod ops;
+mod region;
+mod transfer;
+
+use pyo3::prelude::*;
+
+#[pymodule(gil_used = true)]
+mod _native {
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{
+        bell::Bell,
+        engine::{Engine, Notification, Peer},
+        handle::Handle,
+        memory::{PoolBuffer, UsageRow, configure, set_limit, trim, usage},
+        ops::{Blocks, Read, Spans, Write},
+        region::{Grant, Region},
+        transfer::Transfer,
+    };
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+        crate::interpreter::install(module)
+    }
+}

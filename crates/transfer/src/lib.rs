@@ -1,1 +1,35 @@
-//! x
+//! Tensorweir's engine. Programs use it through the `tensorweir` crate.
+//!
+//! ```text
+//! engine -> plan (checked once) -> flight -> link::route -> mapped          (one copy)
+//!                                                        -> protocol, link  (ring or TCP)
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod access;
+mod engine;
+mod flight;
+mod handle;
+mod identity;
+mod inbox;
+pub mod limits;
+mod link;
+mod listener;
+mod mapped;
+mod peers;
+mod plan;
+mod protocol;
+mod reactor;
+mod region;
+mod tensor;
+mod transfer;
+
+pub use engine::{Channel, Engine, EngineOptions, Target};
+pub use handle::Handle;
+pub use identity::Peer;
+pub use inbox::Notification;
+pub use plan::{Blocks, Op, Selection, Spans};
+pub use region::{Grant, Region, RegionOptions};
+pub use tensor::{DType, Tensor, Tensors};
+pub use transfer::{Path, Transfer};

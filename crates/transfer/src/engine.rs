@@ -1,0 +1,357 @@
+//! [`Engine`]: what a process registers tensors with, and starts transfers on.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tensorweir_memory::fork::ForkGuard;
+use tensorweir_memory::{Error, ErrorKind, Result, settings, warn, workers};
+
+use crate::access::Registry;
+use crate::flight::{Flight, Leg, Load, Note};
+use crate::identity::{EngineId, Origin, Space, host_id, random};
+use crate::inbox::{Inbox, Queues};
+use crate::limits::{self, MAX_NOTIFICATION_BYTES};
+use crate::link::dial;
+use crate::listener::{self, Listener};
+use crate::peers::Peers;
+use crate::plan::Plan;
+use crate::reactor::Reactor;
+use crate::{Handle, Notification, Op, Path, Peer, Region, RegionOptions, Tensors, Transfer};
+
+pub(crate) fn closed() -> Error {
+    Error::new(ErrorKind::Access, "the engine is closed")
+}
+
+pub(crate) fn forked() -> Error {
+    Error::new(
+        ErrorKind::Forked,
+        "this belongs to the process that called fork; make a new engine in the child",
+    )
+}
+
+pub(crate) fn interrupted() -> Error {
+    Error::new(ErrorKind::Cancelled, "the wait was interrupted")
+}
+
+/// How to make an engine.
+#[derive(Clone, Debug)]
+pub struct EngineOptions {
+    /// The address or name to listen on; `0.0.0.0` or `::` for all. By default, loopback.
+    pub host: Option<String>,
+    /// The TCP port. By default, any free one.
+    pub port: u16,
+    /// The paths that it may use, as owner and as caller. By default, all.
+    pub transports: Vec<Path>,
+    /// How long a peer may make no progress before its transfers fail. By default, 30 s.
+    pub timeout: Duration,
+}
+
+impl Default for EngineOptions {
+    fn default() -> Self {
+        Self {
+            host: None,
+            port: 0,
+            transports: Path::ALL.to_vec(),
+            timeout: Duration::from_secs(30),
+        }
+    }
+}
+
+/// What an engine shares with its connections.
+pub(crate) struct Core {
+    pub(crate) origin: Arc<Origin>,
+    pub(crate) paths: Vec<Path>,
+    pub(crate) timeout: Duration,
+    pub(crate) reactor: Arc<Reactor>,
+    pub(crate) registry: Arc<Registry>,
+    pub(crate) inbox: Arc<Inbox>,
+    pub(crate) peers: Peers,
+    load: Arc<Load>,
+}
+
+struct Running {
+    core: Arc<Core>,
+    listeners: Vec<Arc<Listener>>,
+}
+
+impl Running {
+    fn close(&self) -> Result<()> {
+        self.listeners.iter().for_each(|listener| listener.close());
+        self.core.inbox.close();
+        self.core.peers.close();
+        self.core.load.wait_until_idle();
+        self.core.registry.close()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.close().unwrap_or_else(warn);
+    }
+}
+
+/// Whom to notify: a peer, or the owner of a handle.
+#[derive(Clone, Copy, Debug)]
+pub enum Target<'a> {
+    /// A peer that has notified us, or that we have connected to.
+    Peer(&'a Peer),
+    /// The owner of this handle, which must be open.
+    Owner(&'a Handle),
+}
+
+impl<'a> From<&'a Peer> for Target<'a> {
+    fn from(peer: &'a Peer) -> Self {
+        Self::Peer(peer)
+    }
+}
+
+impl<'a> From<&'a Handle> for Target<'a> {
+    fn from(handle: &'a Handle) -> Self {
+        Self::Owner(handle)
+    }
+}
+
+/// Serves its regions to peers, and moves tensors to and from theirs. Any thread may call it.
+/// Dropping it closes it.
+pub struct Engine {
+    running: ForkGuard<Running>,
+    origin: Arc<Origin>,
+}
+
+impl Engine {
+    /// An engine that peers on this host can reach.
+    pub fn new() -> Result<Self> {
+        Self::with_options(EngineOptions::default())
+    }
+
+    /// An engine with these options.
+    pub fn with_options(options: EngineOptions) -> Result<Self> {
+        let EngineOptions { host, port, transports: paths, timeout } = options;
+        let (shm, tcp) = (paths.contains(&Path::Shm), paths.contains(&Path::Tcp));
+        if paths.is_empty() {
+            return Err(Error::invalid("transports must name at least one transport"));
+        }
+        if !tcp && (host.is_some() || port != 0) {
+            return Err(Error::invalid("host and port need \"tcp\" among the transports"));
+        }
+        if timeout.is_zero() {
+            return Err(Error::invalid("an engine's timeout must be more than zero"));
+        }
+        settings::check()?;
+
+        let (engine, mut sockets, mut addresses) = (EngineId(random()), Vec::new(), Vec::new());
+        if tcp {
+            let socket;
+            (socket, addresses) = listener::bind_tcp(host.as_deref(), port)?;
+            sockets.push((socket, Path::Tcp));
+        }
+        if shm {
+            let socket = listener::bind(&dial::unix_address(engine));
+            sockets.push((
+                socket.map_err(|cause| Error::system("listen on a Unix socket", cause))?,
+                Path::Shm,
+            ));
+        }
+        let (pid, space, host) = (std::process::id(), Space::own().id, host_id());
+        let origin = Arc::new(Origin { engine, pid, space, host, shm, addresses });
+        let reactor = Reactor::get()?;
+        workers::start()?;
+        let core = Arc::new(Core {
+            origin: origin.clone(),
+            paths,
+            timeout,
+            registry: Arc::new(Registry::new(origin.clone(), reactor.clone(), timeout)),
+            reactor,
+            inbox: Arc::default(),
+            peers: Peers::default(),
+            load: Arc::default(),
+        });
+        let mut running = Running { core, listeners: Vec::new() };
+        for (socket, path) in sockets {
+            running.listeners.push(Listener::start(&running.core, socket, path)?);
+        }
+        Ok(Self { running: ForkGuard::new(running), origin })
+    }
+
+    fn core(&self) -> Result<&Arc<Core>> {
+        self.running.get().map(|running| &running.core).ok_or_else(forked)
+    }
+
+    /// Tells it from every other engine, as [`Peer::id`] does at its peers.
+    pub fn id(&self) -> String {
+        self.origin.engine.to_string()
+    }
+
+    /// The TCP addresses that its handles carry.
+    pub fn addresses(&self) -> &[SocketAddr] {
+        &self.origin.addresses
+    }
+
+    /// Opens a tensor, or a list of them, to peers that are given the region's handle.
+    pub fn register(&self, tensors: impl Into<Tensors>, options: RegionOptions) -> Result<Region> {
+        Region::new(&self.core()?.registry, tensors.into(), options)
+    }
+
+    /// Connects to a handle's owner and opens the handle, so that the first transfer need not.
+    pub fn connect(&self, handle: &Handle) -> Result<Peer> {
+        self.start(Plan::probe(handle), None)?.wait()?;
+        Ok(Peer::owner_of(handle))
+    }
+
+    /// Starts to copy the handle's tensors into `local`.
+    pub fn read(&self, handle: &Handle, local: impl Into<Tensors>) -> Result<Transfer> {
+        self.submit([Op::read(handle, local)], None)
+    }
+
+    /// Starts to copy `local` into the handle's tensors.
+    pub fn write(&self, handle: &Handle, local: impl Into<Tensors>) -> Result<Transfer> {
+        self.submit([Op::write(handle, local)], None)
+    }
+
+    /// Starts reads and writes as one transfer, in no order. If one fails, the rest are stopped.
+    /// When all have succeeded, each of their owners gets `notify` once.
+    ///
+    /// An error here means that nothing has moved. Failures of peers come from the transfer.
+    pub fn submit(
+        &self,
+        ops: impl IntoIterator<Item = Op>,
+        notify: Option<&[u8]>,
+    ) -> Result<Transfer> {
+        self.channel(0).submit(ops, notify)
+    }
+
+    /// Sends a notification alone. Those from one thread to one target arrive in order.
+    pub fn notify<'a>(&self, to: impl Into<Target<'a>>, payload: &[u8]) -> Result<Transfer> {
+        self.channel(0).notify(to, payload)
+    }
+
+    /// Waits for notifications and takes all that have arrived; none if the time is up.
+    pub fn notifications(&self, timeout: impl Into<Option<Duration>>) -> Result<Vec<Notification>> {
+        self.channel(0).notifications(timeout)
+    }
+
+    /// The same as a future, which loses nothing if it is dropped.
+    pub async fn notifications_async(&self) -> Result<Vec<Notification>> {
+        self.channel(0).notifications_async().await
+    }
+
+    /// Notifications of their own, for a library that shares this engine. The engine's own calls
+    /// use channel 0.
+    pub fn channel(&self, id: u64) -> Channel<'_> {
+        Channel { engine: self, id }
+    }
+
+    /// Waits for peers to be lost and takes all that have been; none if the time is up. A peer is
+    /// lost when its last connection ends, whether it closed, died or went silent.
+    pub fn lost_peers(&self, timeout: impl Into<Option<Duration>>) -> Result<Vec<Peer>> {
+        self.core()?.inbox.wait(timeout.into(), Queues::take_lost)
+    }
+
+    /// Stops listening, fails the transfers in flight and closes every region. It waits for no
+    /// peer, except as [`Region::close`] does.
+    pub fn close(&self) -> Result<()> {
+        self.running.get().map_or(Ok(()), Running::close)
+    }
+
+    fn start(&self, plan: Plan, note: Option<Note>) -> Result<Transfer> {
+        let core = self.core()?;
+        let starting = Flight::new(plan, note, &core.load)?;
+        let flight = starting.flight.clone();
+        let segments = || flight.legs().filter_map(|leg| Some((leg.segment()?, leg)));
+        let ready = core.peers.check_open().and_then(|()| {
+            let mut regions = segments().filter_map(|(segment, _)| segment.local.region.clone());
+            regions.try_for_each(|region| region.add_user(&flight))
+        });
+        if ready.is_ok() {
+            segments().for_each(|(segment, leg)| route(core, &leg, &segment.handle));
+        }
+        starting.finish(ready.clone());
+        ready.map(|()| Transfer::new(flight))
+    }
+}
+
+/// Gives a leg to its owner's connection. One that turns out to have just closed is replaced.
+fn route(core: &Arc<Core>, leg: &Leg, handle: &Handle) {
+    for is_last_try in [false, true] {
+        let link = match core.peers.link_to(core, handle) {
+            Ok(link) => link,
+            Err(error) => return leg.fail(&error),
+        };
+        if link.route(leg, handle) {
+            return leg.flight.add_recipient(&link, None);
+        }
+        if let Some(error) = link.closed().filter(|_| is_last_try) {
+            leg.fail(error);
+        }
+    }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Engine({}, {:?})", self.origin.engine, self.origin.addresses)
+    }
+}
+
+/// An engine, with notifications that no other channel sees. Its calls are those of [`Engine`].
+#[derive(Clone, Copy, Debug)]
+pub struct Channel<'a> {
+    engine: &'a Engine,
+    id: u64,
+}
+
+impl Channel<'_> {
+    fn note(self, payload: &[u8]) -> Result<Note> {
+        limits::check(payload.len(), MAX_NOTIFICATION_BYTES, "bytes in a notification")?;
+        Ok(Note { channel: self.id, payload: payload.to_vec() })
+    }
+
+    /// See [`Engine::submit`].
+    pub fn submit(
+        self,
+        ops: impl IntoIterator<Item = Op>,
+        notify: Option<&[u8]>,
+    ) -> Result<Transfer> {
+        self.engine.core()?;
+        let (note, plan) = (notify.map(|payload| self.note(payload)).transpose()?, Plan::new(ops)?);
+        if note.is_some() && plan.segments.is_empty() {
+            return Err(Error::invalid("an empty batch has no owner to notify"));
+        }
+        self.engine.start(plan, note)
+    }
+
+    /// See [`Engine::notify`].
+    pub fn notify<'a>(self, to: impl Into<Target<'a>>, payload: &[u8]) -> Result<Transfer> {
+        let (core, note) = (self.engine.core()?, self.note(payload)?);
+        core.peers.check_open()?;
+        let dial = |handle| core.peers.link_to(core, handle).map(|link| (link, Some(handle)));
+        let found = match to.into() {
+            Target::Owner(handle) => dial(handle),
+            Target::Peer(peer) => match (core.peers.find(peer), peer.handle()) {
+                (Some(link), _) => Ok((link, None)),
+                (None, Some(handle)) => dial(handle),
+                (None, None) => Err(Error::new(
+                    ErrorKind::PeerLost,
+                    format_args!("lost {peer}: it is no longer connected to this engine"),
+                )),
+            },
+        };
+        let starting = Flight::new(Plan::default(), Some(note), &core.load)?;
+        let flight = starting.flight.clone();
+        starting.finish(found.map(|(link, via)| flight.add_recipient(&link, via)));
+        Ok(Transfer::new(flight))
+    }
+
+    /// See [`Engine::notifications`].
+    pub fn notifications(self, timeout: impl Into<Option<Duration>>) -> Result<Vec<Notification>> {
+        self.engine.core()?.inbox.wait(timeout.into(), |queues| queues.take_notifications(self.id))
+    }
+
+    /// See [`Engine::notifications_async`].
+    pub async fn notifications_async(self) -> Result<Vec<Notification>> {
+        let inbox = &self.engine.core()?.inbox;
+        let take = |queues: &mut Queues| queues.take_notifications(self.id);
+        std::future::poll_fn(|context| inbox.poll(Some(context), take)).await
+    }
+}

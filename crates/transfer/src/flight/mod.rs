@@ -1,0 +1,364 @@
+//! A transfer in flight: everything that is the same whichever way the bytes go.
+//!
+//! A transport is given a [`Leg`], one segment of the plan, and pulls [`Chunk`]s from it as fast as
+//! it can carry them. Several transports may pull from one leg. The part of a leg not yet pulled,
+//! each chunk and each [`Notice`] has a hold on the completion, so a flight is over only when all
+//! of them are quiet. Stopping takes away what was not pulled and asks transports to hurry the rest.
+//!
+//! Finishing a chunk or a notice can call back into any transport, so it is never done under a
+//! transport's lock. Pulling a chunk calls nothing.
+
+use std::fmt;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use tensorweir_memory::wait::{self, Deadline, GaveUp, Signal, Step};
+use tensorweir_memory::{
+    Completion, Count, Error, ErrorKind, Lock, Result, SpanList, Stores, warn,
+};
+
+use crate::limits::MAX_IN_FLIGHT;
+use crate::plan::{Cursor, Extent, Plan, Segment, Side, Window};
+use crate::{Handle, Path};
+
+/// A way for chunks to travel.
+pub(crate) trait Transport: Send + Sync {
+    /// Ends this flight's chunks and notices as soon as each can be quiet.
+    fn abort(&self, flight: &Flight);
+
+    /// Does a bounded piece of work on the calling thread, and says whether anything moved.
+    fn help(&self) -> bool;
+
+    /// Says that a thread will call `help` until it calls `leave`, so that no other need be woken.
+    fn attend(&self) {}
+
+    /// Ends `attend`.
+    fn leave(&self) {}
+}
+
+/// A peer that can be notified.
+pub(crate) trait Recipient: Send + Sync {
+    fn notify(&self, notice: Notice);
+}
+
+/// A notification on its way.
+pub(crate) struct Note {
+    pub(crate) channel: u64,
+    pub(crate) payload: Vec<u8>,
+}
+
+/// An engine's count of operations that are not over.
+#[derive(Default)]
+pub(crate) struct Load {
+    operations: AtomicUsize,
+    signal: Signal,
+}
+
+impl Load {
+    fn add(&self, count: usize) -> Result<()> {
+        let fits = |now: usize| Some(now + count).filter(|&then| then <= MAX_IN_FLIGHT);
+        self.operations.fetch_update(AcqRel, Relaxed, fits).map(drop).map_err(|_| {
+            Error::new(
+                ErrorKind::Resource,
+                format_args!(
+                    "this engine is at its limit of {} operations in flight; wait for some",
+                    Count(MAX_IN_FLIGHT as u64)
+                ),
+            )
+        })
+    }
+
+    fn remove(&self, count: usize) {
+        if self.operations.fetch_sub(count, AcqRel) == count {
+            self.signal.notify_all();
+        }
+    }
+
+    pub(crate) fn wait_until_idle(&self) {
+        let _ = self.signal.wait(&mut Deadline::at(None), || self.operations.load(Acquire) == 0);
+    }
+}
+
+/// The part of a leg that nobody has pulled.
+struct Rest {
+    segment: Arc<Segment>,
+    cursor: Cursor,
+}
+
+#[derive(Default)]
+struct Crew {
+    transports: Vec<Arc<dyn Transport>>,
+    /// Sent to each recipient, through its handle if it has one, once every byte has arrived.
+    note: Option<Note>,
+    recipients: Vec<(Arc<dyn Recipient>, Option<Handle>)>,
+}
+
+pub(crate) struct Flight {
+    pub(crate) completion: Completion,
+    pub(crate) len_bytes: u64,
+    pub(crate) spans: usize,
+    legs: Vec<Lock<Option<Rest>>>,
+    crew: Lock<Crew>,
+    /// The length of `crew.transports`, for waiters to watch.
+    crew_size: AtomicUsize,
+    paths: AtomicU8,
+    stopped: OnceLock<Error>,
+    unconfirmed: AtomicBool,
+    /// Set by whichever comes first: the end, or the caller's letting go without having looked.
+    half_forgotten: AtomicBool,
+    load: Arc<Load>,
+}
+
+impl Flight {
+    /// A flight that cannot end before the returned hold is finished.
+    pub(crate) fn new(plan: Plan, note: Option<Note>, load: &Arc<Load>) -> Result<Hold> {
+        load.add(plan.segments.len().max(1))?;
+        let rest = |segment| Rest { segment: Arc::new(segment), cursor: Cursor::default() };
+        Ok(Hold::adopt(Arc::new(Self {
+            completion: Completion::new(plan.segments.len() + 1),
+            len_bytes: plan.len_bytes,
+            spans: plan.spans,
+            legs: plan.segments.into_iter().map(|segment| Lock::new(Some(rest(segment)))).collect(),
+            crew: Lock::new(Crew { note, ..Crew::default() }),
+            crew_size: AtomicUsize::new(0),
+            paths: AtomicU8::new(0),
+            stopped: OnceLock::new(),
+            unconfirmed: AtomicBool::new(false),
+            half_forgotten: AtomicBool::new(false),
+            load: load.clone(),
+        })))
+    }
+
+    pub(crate) fn legs(self: &Arc<Self>) -> impl Iterator<Item = Leg> {
+        (0..self.legs.len()).map(|index| Leg { flight: self.clone(), index })
+    }
+
+    /// Records a transport that is about to get work, so that waiters help it and a stop reaches it.
+    pub(crate) fn enlist<T: Transport + 'static>(&self, transport: &Arc<T>) {
+        let mut crew = self.crew.lock();
+        let is_it = |known| std::ptr::addr_eq(Arc::as_ptr(known), Arc::as_ptr(transport));
+        if !self.completion.has_fired() && !crew.transports.iter().any(is_it) {
+            crew.transports.push(transport.clone());
+            self.crew_size.store(crew.transports.len(), Release);
+            drop(crew);
+            self.completion.signal().notify_all();
+        }
+    }
+
+    /// Adds a peer to notify, if there is a notification. The caller must have a hold.
+    pub(crate) fn add_recipient<R: Recipient + 'static>(
+        &self,
+        peer: &Arc<R>,
+        via: Option<&Handle>,
+    ) {
+        let mut crew = self.crew.lock();
+        let is_it = |(known, _): &(_, _)| std::ptr::addr_eq(Arc::as_ptr(known), Arc::as_ptr(peer));
+        if crew.note.is_some() && !crew.recipients.iter().any(is_it) {
+            crew.recipients.push((peer.clone(), via.cloned()));
+        }
+    }
+
+    pub(crate) fn record_path(&self, path: Path) {
+        self.paths.fetch_or(1 << path as u8, Relaxed);
+    }
+
+    pub(crate) fn paths(&self) -> impl Iterator<Item = Path> {
+        let used = self.paths.load(Relaxed);
+        Path::ALL.iter().copied().filter(move |&path| used & (1 << path as u8) != 0)
+    }
+
+    /// Why the flight was stopped, if it was.
+    pub(crate) fn stopped(&self) -> Option<&Error> {
+        self.stopped.get()
+    }
+
+    /// Starts nothing more. The flight fails with `reason` unless all its work succeeds anyway.
+    pub(crate) fn stop(self: &Arc<Self>, reason: &Error) {
+        if self.stopped.set(reason.clone()).is_ok() {
+            self.legs().for_each(|leg| leg.fail(reason));
+            let transports = self.crew.lock().transports.clone();
+            transports.iter().for_each(|transport| transport.abort(self));
+        }
+    }
+
+    pub(crate) fn outcome(&self) -> Option<Result<()>> {
+        let unconfirmed = || self.unconfirmed.load(Relaxed);
+        let outcome = self.completion.outcome()?;
+        Some(outcome.map_err(|error| if unconfirmed() { error.unconfirmed() } else { error }))
+    }
+
+    /// Logs a failure that nobody will see, once the flight has both ended and been let go.
+    pub(crate) fn forget(&self) {
+        if self.half_forgotten.swap(true, AcqRel)
+            && let Some(Err(error)) = self.outcome()
+        {
+            warn(format_args!("a transfer that nobody waited for failed: {error}"));
+        }
+    }
+
+    /// Waits for the end, doing the transports' work on this thread while they have any.
+    pub(crate) fn wait(&self, deadline: &mut Deadline) -> Result<(), GaveUp> {
+        while !self.completion.has_fired() {
+            // An interrupt runs the caller's code, so it is asked for only while we attend nothing.
+            let now = Instant::now();
+            let slice = &mut Deadline::at(deadline.check(now)?.map(|left| now + left));
+            let crew = self.crew.lock().transports.clone();
+            let news = || self.completion.has_fired() || self.crew_size.load(Acquire) != crew.len();
+            crew.iter().for_each(|transport| transport.attend());
+            let spun = wait::spin(slice, || {
+                let moved = crew.iter().fold(false, |moved, transport| moved | transport.help());
+                match (news(), moved) {
+                    (true, _) => Step::Done,
+                    (_, true) => Step::Progress,
+                    _ => Step::Idle,
+                }
+            });
+            crew.iter().for_each(|transport| transport.leave());
+            if spun == Ok(false) {
+                self.completion.signal().sleep(deadline, news)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs when nothing has a hold: sends the notification if it is due, and otherwise ends.
+    fn quiet(self: &Arc<Self>) {
+        let mut crew = self.crew.lock();
+        let (note, recipients) = (crew.note.take(), std::mem::take(&mut crew.recipients));
+        drop(crew);
+        if let (Some(note), None) = (note, self.completion.error()) {
+            let (note, sending) = (Arc::new(note), Hold::new(self));
+            for (recipient, via) in recipients {
+                recipient.notify(Notice { note: note.clone(), via, hold: Hold::new(self) });
+            }
+            return sending.finish(Ok(()));
+        }
+        self.completion.fire();
+        let _transports = std::mem::take(&mut self.crew.lock().transports);
+        self.forget();
+        self.load.remove(self.legs.len().max(1));
+    }
+}
+
+/// Keeps a flight from ending. Dropping one unfinished fails the flight rather than hang it.
+pub(crate) struct Hold {
+    pub(crate) flight: Arc<Flight>,
+    result: Option<Result<()>>,
+}
+
+impl Hold {
+    fn adopt(flight: Arc<Flight>) -> Self {
+        Self { flight, result: None }
+    }
+
+    fn new(flight: &Arc<Flight>) -> Self {
+        flight.completion.hold();
+        Self::adopt(flight.clone())
+    }
+
+    pub(crate) fn finish(mut self, result: Result<()>) {
+        self.result = Some(result);
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let lost = || Err(Error::new(ErrorKind::System, "part of the transfer was dropped"));
+        if let Err(error) = self.result.take().unwrap_or_else(lost) {
+            self.flight.unconfirmed.fetch_or(error.may_still_land(), Relaxed);
+            self.flight.completion.fail(error.clone());
+            self.flight.stop(&error);
+        }
+        if self.flight.completion.release() {
+            self.flight.quiet();
+        }
+    }
+}
+
+/// One segment of a flight. It holds no memory, so a stale one in a queue is harmless.
+#[derive(Clone)]
+pub(crate) struct Leg {
+    pub(crate) flight: Arc<Flight>,
+    index: usize,
+}
+
+impl Leg {
+    /// Its segment, unless all of it has been pulled.
+    pub(crate) fn segment(&self) -> Option<Arc<Segment>> {
+        self.flight.legs[self.index].lock().as_ref().map(|rest| rest.segment.clone())
+    }
+
+    /// The next chunk, of at most `most_bytes`.
+    pub(crate) fn pull(&self, most_bytes: usize) -> Option<Chunk> {
+        let mut slot = self.flight.legs[self.index].lock();
+        let Rest { segment, cursor } = slot.as_mut()?;
+        let window = cursor.advance(segment, most_bytes);
+        let is_last = cursor.is_at_end(segment);
+        let (segment, hold) = match is_last {
+            true => (slot.take()?.segment, Hold::adopt(self.flight.clone())),
+            false => (segment.clone(), Hold::new(&self.flight)),
+        };
+        Some(Chunk { segment, window, is_last, hold })
+    }
+
+    /// Fails the flight if any of this leg has not been pulled.
+    pub(crate) fn fail(&self, error: &Error) {
+        let rest = self.flight.legs[self.index].lock().take();
+        if let Some(rest) = rest {
+            drop(rest);
+            Hold::adopt(self.flight.clone()).finish(Err(error.clone()));
+        }
+    }
+}
+
+/// A bounded part of a leg. It keeps its local memory alive until it is finished.
+pub(crate) struct Chunk {
+    // Dropped before the hold, so that a flight that is over has let go of its memory.
+    pub(crate) segment: Arc<Segment>,
+    pub(crate) window: Window,
+    pub(crate) is_last: bool,
+    pub(crate) hold: Hold,
+}
+
+impl Chunk {
+    pub(crate) fn extent(&self, side: Side) -> Extent<'_> {
+        self.window.extent(&self.segment, side)
+    }
+
+    /// Sets `list` to the chunk's bytes in this process.
+    pub(crate) fn expand_local(&self, list: &mut SpanList) {
+        let is_destination = self.segment.destination() == Side::Local;
+        self.extent(Side::Local)
+            .expand(&self.segment.local.memories, is_destination, list)
+            .expect("the plan was checked");
+    }
+
+    pub(crate) fn stores(&self) -> Stores {
+        Stores::for_transfer(self.hold.flight.len_bytes)
+    }
+
+    /// Says that the chunk is done, or has failed and will not touch local memory again.
+    pub(crate) fn finish(self, result: Result<()>) {
+        drop(self.segment);
+        self.hold.finish(result);
+    }
+}
+
+/// A notification for one peer. It is finished when the peer has queued it.
+pub(crate) struct Notice {
+    pub(crate) note: Arc<Note>,
+    /// A handle that must be opened first, if the peer may not know us yet.
+    pub(crate) via: Option<Handle>,
+    pub(crate) hold: Hold,
+}
+
+impl fmt::Debug for Flight {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Flight({} bytes, {:?})", self.len_bytes, self.outcome())
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,344 @@
+//! What two engines on one host share: a Unix socket and one file of memory.
+//!
+//! The file holds the two rings and a gate for each opened handle. The socket carries what memory
+//! cannot: descriptors, wake-ups, and the news that a process has died. The dialler closes its
+//! socket only by dropping the bridge, which every [`Gate`] holds; so once the owner sees the socket
+//! closed, nobody is inside a gate.
+
+use std::collections::HashMap;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
+use std::sync::{Arc, OnceLock, Weak};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+use serde::{Deserialize, Serialize};
+use socket2::Socket;
+use tensorweir_memory::fork::Descriptor;
+use tensorweir_memory::{Lock, Memory, SharedFile, Slab, map_shared, warn_once};
+
+use super::ring;
+use crate::limits::MAX_OPEN_HANDLES;
+use crate::protocol::wire::{Place, Token};
+use crate::reactor;
+
+const GATES_AT: usize = ring::END;
+pub(super) const SHARED_BYTES: usize = GATES_AT + MAX_OPEN_HANDLES * size_of::<u64>();
+/// Slabs in one packet.
+const BATCH: usize = 32;
+
+/// A packet on the socket.
+#[derive(Serialize, Deserialize)]
+enum Packet {
+    /// Look at the rings.
+    Bell,
+    /// Comes with the shared file.
+    Rings,
+    /// Comes with these slabs' files.
+    Slabs(Vec<u64>),
+    /// These slabs have left the pool; unmap them, or their memory stays committed.
+    Forget(Vec<u64>),
+}
+
+#[derive(Default)]
+struct Lent {
+    slabs: HashMap<u64, Weak<Slab>>,
+    /// Left the pool, but the peer has not been told since its socket was full.
+    untold: Vec<u64>,
+}
+
+pub(crate) struct Bridge {
+    socket: Descriptor<Socket>,
+    /// Made by the dialler, so the owner has it only after the first packet.
+    shared: OnceLock<Memory>,
+    key: u64,
+    lent: Lock<Lent>,
+    borrowed: Lock<HashMap<u64, Memory>>,
+}
+
+/// Attached to a slab that the peer has mapped.
+struct Loan(Weak<Bridge>, u64);
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        if let Some(bridge) = self.0.upgrade() {
+            let mut lent = bridge.lent.lock();
+            lent.slabs.remove(&self.1);
+            lent.untold.push(self.1);
+            bridge.tell_untold(&mut lent);
+        }
+    }
+}
+
+impl Bridge {
+    pub(super) fn accepted(socket: Descriptor<Socket>) -> Arc<Self> {
+        let (shared, key) = (OnceLock::new(), reactor::next_key());
+        Arc::new(Self { socket, shared, key, lent: Lock::default(), borrowed: Lock::default() })
+    }
+
+    pub(super) fn dialled(socket: Descriptor<Socket>) -> io::Result<Arc<Self>> {
+        let (bridge, file) =
+            (Self::accepted(socket), SharedFile::new("tensorweir-rings", SHARED_BYTES)?);
+        let _ = bridge.shared.set(map_shared(file.as_fd())?);
+        bridge.send(&Packet::Rings, &[file.as_fd()])?;
+        Ok(bridge)
+    }
+
+    pub(super) fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    pub(super) fn shared(&self) -> Option<&Memory> {
+        self.shared.get()
+    }
+
+    fn send(&self, packet: &Packet, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !files.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(files));
+        }
+        let mut bytes = [0; 16 * BATCH];
+        let bytes = postcard::to_slice(packet, &mut bytes).map_err(io::Error::other)?;
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        sendmsg(&self.socket, &[IoSlice::new(bytes)], &mut control, flags)?;
+        Ok(())
+    }
+
+    /// Wakes the peer. If its socket is full, it is due to wake anyway.
+    pub(super) fn ring_bell(&self) {
+        let _ = self.send(&Packet::Bell, &[]);
+    }
+
+    /// Handles the packets that have arrived. Returns false once the peer has closed its end.
+    pub(super) fn receive(&self) -> io::Result<bool> {
+        self.tell_untold(&mut self.lent.lock());
+        // More than a socket holds, so this is every packet that was sent before the call.
+        for _ in 0..4096 {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
+            let (mut control, mut bytes) = (RecvAncillaryBuffer::new(&mut space), [0; 16 * BATCH]);
+            let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+            let len = match recvmsg(
+                &self.socket,
+                &mut [IoSliceMut::new(&mut bytes)],
+                &mut control,
+                flags,
+            ) {
+                Ok(received) if received.bytes > 0 => received.bytes,
+                Ok(_) | Err(rustix::io::Errno::CONNRESET) => return Ok(false),
+                Err(rustix::io::Errno::AGAIN) => break,
+                Err(cause) => return Err(cause.into()),
+            };
+            let files = control.drain().filter_map(|message| match message {
+                RecvAncillaryMessage::ScmRights(files) => Some(files),
+                _ => None,
+            });
+            let packet = postcard::from_bytes(&bytes[..len]).map_err(io::Error::other)?;
+            self.handle(packet, files.flatten().collect())?;
+        }
+        Ok(true)
+    }
+
+    fn handle(&self, packet: Packet, files: Vec<OwnedFd>) -> io::Result<()> {
+        match packet {
+            Packet::Bell => {}
+            Packet::Rings => {
+                let file =
+                    files.first().ok_or_else(|| io::Error::other("no descriptor is free"))?;
+                let shared = map_shared(file.as_fd())?;
+                if shared.len_bytes() != SHARED_BYTES || self.shared.set(shared).is_err() {
+                    return Err(io::Error::other("its shared memory is not a pair of rings"));
+                }
+            }
+            // A slab that cannot be mapped is reported when a handle needs it.
+            Packet::Slabs(ids) => {
+                let map = |(id, file): (u64, OwnedFd)| Some((id, map_shared(file.as_fd()).ok()?));
+                self.borrowed.lock().extend(ids.into_iter().zip(files).filter_map(map));
+            }
+            Packet::Forget(ids) => ids.iter().for_each(|id| drop(self.borrowed.lock().remove(id))),
+        }
+        Ok(())
+    }
+
+    fn tell_untold(&self, lent: &mut Lent) {
+        while !lent.untold.is_empty() {
+            let from = lent.untold.len().saturating_sub(BATCH);
+            if self.send(&Packet::Forget(lent.untold[from..].to_vec()), &[]).is_err() {
+                return;
+            }
+            lent.untold.truncate(from);
+        }
+    }
+
+    /// Sends the peer the slabs of these tensors and says where each is, if all are pool memory.
+    pub(crate) fn offer(self: &Arc<Self>, memories: &[Memory]) -> Option<Vec<Place>> {
+        let (mut places, mut slabs) = (Vec::with_capacity(memories.len()), HashMap::new());
+        for memory in memories {
+            if memory.len_bytes() == 0 {
+                places.push(Place { slab: 0, offset: 0 });
+                continue;
+            }
+            let (slab, offset) = memory.slab()?;
+            places.push(Place { slab: slab.id(), offset });
+            slabs.insert(slab.id(), slab);
+        }
+        let mut lent = self.lent.lock();
+        let new: Vec<_> =
+            slabs.values().filter(|slab| !lent.slabs.contains_key(&slab.id())).collect();
+        for batch in new.chunks(BATCH) {
+            let (ids, files): (_, Vec<_>) =
+                batch.iter().map(|slab| (slab.id(), slab.as_fd())).unzip();
+            if let Err(cause) = self.send(&Packet::Slabs(ids), &files) {
+                if !self.is_closed() {
+                    warn_once!(
+                        "pool memory cannot be passed to a peer ({cause}), so it goes through a ring and is copied twice"
+                    );
+                }
+                return None;
+            }
+            for slab in batch {
+                lent.slabs.insert(slab.id(), Arc::downgrade(slab));
+                slab.attach(self.key, Box::new(Loan(Arc::downgrade(self), slab.id())));
+            }
+        }
+        Some(places)
+    }
+
+    /// The tensors that the peer offered, in this process.
+    pub(crate) fn map(
+        self: &Arc<Self>,
+        token: Token,
+        places: &[Place],
+        lens: &[usize],
+    ) -> Option<Mapping> {
+        let gate = ((token.slot as usize) < MAX_OPEN_HANDLES).then(|| self.gate(token))?;
+        let find = || -> Option<Arc<[Memory]>> {
+            let borrowed = self.borrowed.lock();
+            let find = |(tensor, &len): (usize, &usize)| {
+                let Place { slab, offset } = places.get(tensor)?;
+                let memory = if len == 0 { self.shared()? } else { borrowed.get(slab)? };
+                memory.slice(*offset..offset.checked_add(len)?)
+            };
+            lens.iter().enumerate().map(find).collect()
+        };
+        let memories = find().or_else(|| self.receive().ok().and_then(|_| find()));
+        if memories.is_none() && gate.is_open() {
+            warn_once!(
+                "a peer's pool memory cannot be mapped (this process is out of descriptors or \
+                 address space), so it goes through a ring and is copied twice"
+            );
+        }
+        Some(Mapping { memories: memories?, gate })
+    }
+
+    /// Whether the peer has died or closed the connection.
+    fn is_closed(&self) -> bool {
+        let mut polled = [PollFd::new(&self.socket, PollFlags::RDHUP)];
+        rustix::io::retry_on_intr(|| poll(&mut polled, Some(&Timespec::default()))) == Ok(1)
+    }
+
+    fn gate_word(&self, slot: u32) -> &AtomicU64 {
+        let shared = self.shared().expect("tokens travel through the rings");
+        shared.word(GATES_AT + slot as usize * size_of::<u64>())
+    }
+
+    pub(crate) fn gate(self: &Arc<Self>, token: Token) -> Gate {
+        Gate { bridge: self.clone(), token }
+    }
+
+    /// Whether no writer is inside this slot's gate.
+    pub(crate) fn is_clear(&self, slot: u32) -> bool {
+        self.gate_word(slot).load(Acquire) as u32 == 0
+    }
+}
+
+impl Drop for Bridge {
+    fn drop(&mut self) {
+        for slab in self.lent.lock().slabs.values().filter_map(Weak::upgrade) {
+            slab.detach(self.key);
+        }
+    }
+}
+
+/// An owner's tensors, mapped into this process.
+pub(crate) struct Mapping {
+    pub(crate) memories: Arc<[Memory]>,
+    pub(crate) gate: Gate,
+}
+
+/// The shared word through which an owner takes a mapped handle back.
+///
+/// ```text
+///  63            32 31             0
+/// |   generation   | writers inside |
+/// ```
+///
+/// A writer enters only while the generation is its token's, and the owner changes the generation
+/// and then waits for no writers. A reader never enters: it checks the generation after its copy,
+/// so a stopped reader cannot hold up `close`.
+#[derive(Clone)]
+pub(crate) struct Gate {
+    bridge: Arc<Bridge>,
+    token: Token,
+}
+
+impl Gate {
+    fn word(&self) -> &AtomicU64 {
+        self.bridge.gate_word(self.token.slot)
+    }
+
+    fn admits(&self, word: u64) -> bool {
+        (word >> 32) as u32 == self.token.generation
+    }
+
+    /// For the owner, on a slot that is clear.
+    pub(crate) fn open(&self) {
+        self.word().store(u64::from(self.token.generation) << 32, Release);
+    }
+
+    /// For the owner, once. Its later stores are ordered after this.
+    pub(crate) fn shut(&self) {
+        self.word().fetch_add(1 << 32, SeqCst);
+        fence(SeqCst);
+    }
+
+    /// For the owner, after `shut`. A later generation means that the slot was seen clear.
+    pub(crate) fn has_writers(&self) -> bool {
+        let word = self.word().load(Acquire);
+        let is_ours = (word >> 32) as u32 == self.token.generation.wrapping_add(1);
+        is_ours && word as u32 != 0 && !self.bridge.is_closed()
+    }
+
+    pub(crate) fn is_peer_gone(&self) -> bool {
+        self.bridge.is_closed()
+    }
+
+    fn is_open(&self) -> bool {
+        self.admits(self.word().load(Acquire))
+    }
+
+    /// Runs a copy from the mapping. True if the gate was open throughout.
+    pub(crate) fn read(&self, copy: impl FnOnce()) -> bool {
+        self.is_open() && {
+            copy();
+            fence(Acquire);
+            self.is_open()
+        }
+    }
+
+    /// Runs a copy into the mapping, and keeps `close` from returning meanwhile. False if shut.
+    pub(crate) fn write(&self, copy: impl FnOnce()) -> bool {
+        let enter = |word| self.admits(word).then_some(word + 1);
+        self.word().fetch_update(AcqRel, Acquire, enter).is_ok() && {
+            copy();
+            self.word().fetch_sub(1, Release);
+            true
+        }
+    }
+}

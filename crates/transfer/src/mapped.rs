@@ -1,0 +1,147 @@
+//! The transport for an owner's pool memory on this host: map it, and copy once.
+//!
+//! The owner's threads take no part. Small transfers run on the submitter; large ones are shared
+//! chunk by chunk among workers and the waiter.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+
+use tensorweir_memory::wait::Step;
+use tensorweir_memory::workers::{self, Job};
+use tensorweir_memory::{Error, ErrorKind, Lock, Result, SpanList};
+
+use crate::Peer;
+use crate::flight::{Chunk, Flight, Leg, Transport};
+use crate::link::{Link, Mapping};
+use crate::plan::{Direction, Side};
+use crate::protocol::wire::Refusal;
+use crate::protocol::{Opened, explain};
+
+/// Short enough to share evenly and to cancel at once; long enough to hide a system call.
+const CHUNK_BYTES: usize = 256 << 10;
+/// A transfer this small is over before a worker could wake.
+const INLINE_BYTES: u64 = 256 << 10;
+const INLINE_SPANS: usize = 1024;
+
+#[derive(Default)]
+struct Queue {
+    legs: VecDeque<(Leg, Arc<Opened>)>,
+    workers: usize,
+    closed: Option<Error>,
+}
+
+pub(crate) struct Mapped {
+    link: Weak<Link>,
+    queue: Lock<Queue>,
+}
+
+impl Mapped {
+    pub(crate) fn new(link: Weak<Link>) -> Self {
+        Self { link, queue: Lock::default() }
+    }
+
+    pub(crate) fn start(self: &Arc<Self>, leg: Leg, opened: &Arc<Opened>) {
+        if leg.flight.len_bytes <= INLINE_BYTES && leg.flight.spans <= INLINE_SPANS {
+            while let Some(chunk) = leg.pull(CHUNK_BYTES) {
+                self.carry(chunk, opened);
+            }
+            return;
+        }
+        leg.flight.enlist(self);
+        let mut queue = self.queue.lock();
+        if let Some(error) = queue.closed.clone() {
+            drop(queue);
+            return leg.fail(&error);
+        }
+        let useful = (leg.flight.len_bytes as usize / CHUNK_BYTES).clamp(1, workers::helpers());
+        let more = useful.saturating_sub(queue.workers);
+        queue.workers += more;
+        queue.legs.push_back((leg, opened.clone()));
+        drop(queue);
+        (0..more).for_each(|_| workers::post(self.clone()));
+    }
+
+    pub(crate) fn close(&self, error: &Error) {
+        let mut queue = self.queue.lock();
+        queue.closed = Some(error.clone());
+        let legs = std::mem::take(&mut queue.legs);
+        drop(queue);
+        legs.into_iter().for_each(|(leg, _)| leg.fail(error));
+    }
+
+    /// Copies the next chunk, from each leg in turn. A worker that finds none is counted out.
+    fn carry_next(&self, is_worker: bool) -> bool {
+        let mut queue = self.queue.lock();
+        while let Some((leg, opened)) = queue.legs.pop_front() {
+            if let Some(chunk) = leg.pull(CHUNK_BYTES) {
+                queue.legs.extend((!chunk.is_last).then(|| (leg, opened.clone())));
+                drop(queue);
+                self.carry(chunk, &opened);
+                return true;
+            }
+        }
+        queue.workers -= usize::from(is_worker);
+        false
+    }
+
+    fn carry(&self, chunk: Chunk, opened: &Opened) {
+        let mapping = opened.mapping.as_ref().expect("only mapped handles are routed here");
+        let was_open = copy(&chunk, mapping);
+        // A dead owner's memory can still be read and written, to no purpose.
+        let result = match (mapping.gate.is_peer_gone(), was_open) {
+            (false, true) => Ok(()),
+            (false, false) => Err(explain(Refusal::Closed, &Peer::owner_of(&chunk.segment.handle))),
+            (true, _) => self.owner_gone(),
+        };
+        chunk.finish(result);
+    }
+
+    fn owner_gone(&self) -> Result<()> {
+        if let Some(link) = self.link.upgrade() {
+            link.close_as_ended();
+            link.closed().cloned().map_or(Ok(()), Err)?;
+        }
+        let closed = self.queue.lock().closed.clone();
+        Err(closed.unwrap_or_else(|| Error::new(ErrorKind::PeerLost, "the peer is gone")))
+    }
+}
+
+/// Says whether the handle was open for the whole copy.
+fn copy(chunk: &Chunk, Mapping { memories, gate }: &Mapping) -> bool {
+    thread_local! {
+        static LISTS: RefCell<[SpanList; 2]> = RefCell::default();
+    }
+    LISTS.with_borrow_mut(|[local, remote]| {
+        let is_write = chunk.segment.direction == Direction::Write;
+        chunk.expand_local(local);
+        chunk
+            .extent(Side::Remote)
+            .expand(memories, is_write, remote)
+            .expect("the plan was checked");
+        let was_open = match is_write {
+            true => gate.write(|| remote.copy_from(local, chunk.stores())),
+            false => gate.read(|| local.copy_from(remote, chunk.stores())),
+        };
+        local.clear();
+        remote.clear();
+        was_open
+    })
+}
+
+impl Job for Mapped {
+    fn step(&self) -> Step {
+        if self.carry_next(true) { Step::Progress } else { Step::Done }
+    }
+
+    fn retire(&self) {}
+}
+
+impl Transport for Mapped {
+    /// A chunk that has been pulled is already being copied.
+    fn abort(&self, _: &Flight) {}
+
+    fn help(&self) -> bool {
+        self.carry_next(false)
+    }
+}

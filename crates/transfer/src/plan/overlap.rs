@@ -1,0 +1,173 @@
+//! Refusing plans whose result would depend on the order of their copies.
+//!
+//! No byte may be written twice, or be both read and written. The common case is one selection over
+//! tensors that are apart, and costs one pass over a bitmap. Spans are listed and sorted only
+//! where two tensors of a plan share memory.
+
+use tensorweir_memory::{Error, Result};
+
+use super::window::with_ranges;
+use super::{Pattern, Segment, Side};
+use crate::identity::Space;
+
+pub(super) fn check(segments: &[Segment]) -> Result<()> {
+    segments.iter().try_for_each(check_selection)?;
+    match segments {
+        [only]
+            if only.local.memories.len() == 1 && only.handle.origin().space != Space::own().id =>
+        {
+            Ok(())
+        }
+        _ => check_tensors(segments),
+    }
+}
+
+/// Checks one segment's destination pieces against each other.
+fn check_selection(segment: &Segment) -> Result<()> {
+    let side = segment.destination();
+    let pattern = segment.selection.pattern(side, 0..segment.selection.pieces());
+    if pattern.pieces() < 2 || segment.len_bytes == 0 {
+        return Ok(());
+    }
+    let clash = match &pattern {
+        Pattern::Blocks { size, stride, indices, .. } if stride >= size => {
+            first_clash(indices.iter().map(|&index| (index, 1)))
+                .map(|index| format!("block index {index} is given more than once"))
+        }
+        _ => with_ranges!(&pattern, 0, |ranges| first_clash(ranges))
+            .map(|offset| format!("byte {offset} would be written more than once")),
+    };
+    clash.map_or(Ok(()), |clash| {
+        Err(Error::invalid(format_args!("destinations overlap: {side} {clash}")))
+    })
+}
+
+/// A point that two of the (start, length) ranges share.
+fn first_clash(ranges: impl Iterator<Item = (u64, u64)> + Clone) -> Option<u64> {
+    let ranges = ranges.filter(|&(_, len)| len > 0);
+    let (mut count, mut reach, mut low_bits) = (0, 0, 0);
+    for (start, len) in ranges.clone() {
+        (count, reach, low_bits) = (count + 1, reach.max(start + len), low_bits | start | len);
+    }
+    // One bit for each unit that all ranges are made of, if that is no more than sorting costs.
+    let unit = low_bits.trailing_zeros().min(63);
+    let words = (reach >> unit).div_ceil(64);
+    if words > 4 * count {
+        let mut sorted: Vec<_> = ranges.collect();
+        sorted.sort_unstable_by_key(|&(start, _)| start);
+        return sorted.windows(2).find(|two| two[0].0 + two[0].1 > two[1].0).map(|two| two[1].0);
+    }
+    let mut taken = vec![0u64; words as usize];
+    for (start, len) in ranges {
+        let (mut bit, end) = (start >> unit, (start + len) >> unit);
+        while bit < end {
+            let run = (end - bit).min(64 - bit % 64);
+            let (word, mask) =
+                (&mut taken[(bit / 64) as usize], u64::MAX >> (64 - run) << (bit % 64));
+            if *word & mask != 0 {
+                return Some((bit / 64 * 64 + u64::from((*word & mask).trailing_zeros())) << unit);
+            }
+            *word |= mask;
+            bit += run;
+        }
+    }
+    None
+}
+
+/// One tensor on one side of one segment.
+struct Use {
+    space: u64,
+    start: u64,
+    end: u64,
+    segment: usize,
+    tensor: usize,
+    side: Side,
+    written: bool,
+}
+
+fn check_tensors(segments: &[Segment]) -> Result<()> {
+    let own = Space::own();
+    let space = |segment: &Segment, side| match side {
+        Side::Local => own.id,
+        Side::Remote => segment.handle.origin().space,
+    };
+    let mut written_spaces: Vec<_> = segments.iter().map(|s| space(s, s.destination())).collect();
+    written_spaces.sort_unstable();
+
+    let mut uses = Vec::new();
+    for (index, segment) in segments.iter().enumerate().filter(|(_, s)| s.len_bytes > 0) {
+        for side in [Side::Remote, Side::Local] {
+            let (space, written) = (space(segment, side), side == segment.destination());
+            if written_spaces.binary_search(&space).is_err() {
+                continue;
+            }
+            uses.extend(segment.local.memories.iter().enumerate().map(|(tensor, memory)| {
+                let layout = segment.handle.layout();
+                let (start, len) = match side {
+                    Side::Local => (own.position(memory), memory.len_bytes()),
+                    Side::Remote => (layout.positions[tensor], layout.lens[tensor]),
+                };
+                let end = start.saturating_add(len as u64);
+                Use { space, start, end, segment: index, tensor, side, written }
+            }));
+        }
+    }
+    uses.sort_unstable_by_key(|tensor| (tensor.space, tensor.start));
+
+    let mut rest = &uses[..];
+    while let Some(first) = rest.first() {
+        let mut end = first.end;
+        let joins = |next: &&Use| {
+            let joins = next.space == first.space && next.start < end;
+            end = if joins { end.max(next.end) } else { end };
+            joins
+        };
+        let cluster;
+        (cluster, rest) = rest.split_at(1 + rest[1..].iter().take_while(joins).count());
+        if cluster.len() > 1 && cluster.iter().any(|tensor| tensor.written) {
+            check_cluster(segments, cluster)?;
+        }
+    }
+    Ok(())
+}
+
+/// Checks, span by span, tensors that share memory.
+fn check_cluster(segments: &[Segment], cluster: &[Use]) -> Result<()> {
+    let mut spans = Vec::new();
+    for tensor in cluster {
+        let selection = &segments[tensor.segment].selection;
+        let pattern = selection.pattern(tensor.side, 0..selection.pieces());
+        let place = |(offset, len): (u64, u64)| {
+            let start = tensor.start.saturating_add(offset);
+            (len > 0).then_some((start, start.saturating_add(len), tensor))
+        };
+        with_ranges!(&pattern, tensor.end - tensor.start, |ranges| {
+            spans.extend(ranges.filter_map(place));
+        });
+    }
+    spans.sort_unstable_by_key(|&(start, ..)| start);
+
+    // Of the spans so far, the one that ends last among those read, and among those written.
+    let mut last: [Option<(u64, &Use)>; 2] = [None; 2];
+    for (start, end, tensor) in spans {
+        let rivals = if tensor.written { &last[..] } else { &last[1..] };
+        if let Some((_, rival)) = rivals.iter().flatten().find(|(end, _)| start < *end) {
+            let what = if rival.written && tensor.written {
+                "destinations overlap"
+            } else {
+                "a source overlaps a destination"
+            };
+            let name = |of: &Use| match segments.len() {
+                1 => format!("{} tensor {}", of.side, of.tensor),
+                _ => format!("{} tensor {} of operation {}", of.side, of.tensor, of.segment),
+            };
+            let (one, other) = (name(rival), name(tensor));
+            return Err(Error::invalid(format_args!("{what}: {one} and {other} share bytes")));
+        }
+        let last = &mut last[usize::from(tensor.written)];
+        if last.is_none_or(|(furthest, _)| furthest < end) {
+            *last = Some((end, tensor));
+        }
+    }
+    Ok(())
+}
