@@ -14,9 +14,7 @@ def as_int64(what: str, value: Any) -> npt.NDArray[np.int64]:
         raise ValueError(f"{what} must have one dimension, not shape {array.shape}")
     if array.size == 0:
         return np.empty(0, np.int64)
-    if array.dtype.kind == "i":
-        return np.require(array, np.int64, "CA")
-    if array.dtype.kind == "u" and array.max() < 2**63:
+    if array.dtype.kind == "i" or (array.dtype.kind == "u" and array.max() < 2**63):
         return array.astype(np.int64)
     if array.dtype.kind not in "ufO":
         raise TypeError(f"{what} must be integers, not {array.dtype}")

@@ -9,6 +9,9 @@ from ._memory import Shape, dimensions
 
 __all__ = ["empty", "zeros"]
 
+# What torch.autograd.graph.increment_version calls; the wrapper is a fifth of a small transfer.
+_increment_version = torch._C._increment_version
+
 
 def empty(
     shape: Shape,

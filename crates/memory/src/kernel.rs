@@ -6,6 +6,9 @@
 
 #![allow(unsafe_code)]
 
+/// How far ahead of the loads the prefetches run.
+pub(crate) const PREFETCH_BYTES: usize = 2048;
+
 /// How a copy writes its destination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stores {
@@ -77,12 +80,10 @@ pub(crate) fn finish(stores: Stores) {
 mod x86 {
     use std::arch::x86_64::{_mm256_loadu_si256, _mm256_store_si256, _mm256_stream_si256};
 
-    use super::{Ahead, prefetch};
+    use super::{Ahead, PREFETCH_BYTES, prefetch};
 
     const LINE: usize = 64;
     pub(super) const MIN_BYTES: usize = 2 * LINE;
-    /// How far ahead of the loads the prefetches run.
-    const DISTANCE: usize = 1024;
 
     /// # Safety
     /// As for [`super::copy`], with AVX2 present and `len` at least [`MIN_BYTES`].
@@ -95,7 +96,7 @@ mod x86 {
     ) {
         let head = to.align_offset(LINE);
         let end = head + (len - head) / LINE * LINE;
-        let turn = len.saturating_sub(DISTANCE);
+        let turn = len.saturating_sub(PREFETCH_BYTES);
         // SAFETY: every access is below `len`, and `to + at` is aligned to a line.
         unsafe {
             if head != 0 {
@@ -104,7 +105,7 @@ mod x86 {
             let mut at = head;
             while at < end {
                 prefetch(if at < turn {
-                    from as usize + at + DISTANCE
+                    from as usize + at + PREFETCH_BYTES
                 } else {
                     next.address.wrapping_add(at - turn)
                 });

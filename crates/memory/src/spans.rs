@@ -10,7 +10,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use crate::Memory;
-use crate::kernel::{self, Ahead, Stores};
+use crate::kernel::{self, Ahead, PREFETCH_BYTES, Stores};
 
 /// The most spans given to one system call, within Linux's limit of 1,024.
 const MAX_IOVECS: usize = 256;
@@ -99,7 +99,7 @@ impl SpanList {
     /// further down the list, since a miss takes longer than one of them does.
     #[inline]
     fn ahead(&self, current: Span) -> Ahead {
-        let further = if current.len <= 512 { 3 } else { 0 };
+        let further = ((2 * PREFETCH_BYTES) >> current.len.max(256).ilog2()).saturating_sub(1);
         let span = self.spans.get(self.next + further);
         Ahead { address: span.map_or(current.address, |span| span.address) }
     }
@@ -141,18 +141,17 @@ impl SpanList {
 
     /// # Safety
     /// `to` must be writable for `room` bytes.
-    unsafe fn gather_raw(&mut self, to: *mut u8, room: usize) -> usize {
+    unsafe fn gather_raw(&mut self, to: *mut u8, room: usize, stores: Stores) -> usize {
         let total = room.min(self.left_bytes);
         let mut done = 0;
         while done < total {
             let from = self.pop(total - done);
             let next = self.ahead(from);
             // SAFETY: the span lies in memory that we hold, and `done + from.len <= room`.
-            unsafe {
-                kernel::copy(to.add(done), from.address as _, from.len, next, Stores::Cached)
-            };
+            unsafe { kernel::copy(to.add(done), from.address as _, from.len, next, stores) };
             done += from.len;
         }
+        kernel::finish(stores);
         self.release_if_empty();
         total
     }
@@ -165,7 +164,7 @@ impl SpanList {
         let mut done = 0;
         while done < total {
             let to = self.pop(total - done);
-            let next = Ahead { address: from as usize + done + to.len.max(1024) };
+            let next = Ahead { address: from as usize + done + to.len.max(PREFETCH_BYTES) };
             // SAFETY: the span lies in writable memory that we hold, and `done + to.len <= len`.
             unsafe { kernel::copy(to.address as _, from.add(done), to.len, next, stores) };
             done += to.len;
@@ -181,7 +180,7 @@ impl SpanList {
         buffer.reserve_exact(room);
         // SAFETY: `room` bytes were reserved, and all of them are written before the length grows.
         unsafe {
-            self.gather_raw(buffer.as_mut_ptr().add(buffer.len()), room);
+            self.gather_raw(buffer.as_mut_ptr().add(buffer.len()), room, Stores::Cached);
             buffer.set_len(buffer.len() + room);
         }
         room
@@ -194,9 +193,15 @@ impl SpanList {
     }
 
     /// Copies up to `most` bytes into `memory` at `offset`, and returns how many.
-    pub fn gather_into(&mut self, memory: &Memory, offset: usize, most: usize) -> usize {
+    pub fn gather_into(
+        &mut self,
+        memory: &Memory,
+        offset: usize,
+        most: usize,
+        stores: Stores,
+    ) -> usize {
         // SAFETY: `expect_inside` checks the range and that it is writable.
-        unsafe { self.gather_raw(memory.expect_inside(offset, most, true), most) }
+        unsafe { self.gather_raw(memory.expect_inside(offset, most, true), most, stores) }
     }
 
     /// Fills spans with up to `most` bytes of `memory` at `offset`, and returns how many.

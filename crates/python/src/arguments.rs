@@ -1,13 +1,12 @@
-//! Sizes, timeouts, payloads and index arrays, as Python callers give them.
+//! Sizes, timeouts and payloads, as Python callers give them.
 
 use std::time::Duration;
 
-use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
+
 use pyo3::types::{PyBool, PyBytes, PyMemoryView, PyString};
-use tensorweir::limits::{self, MAX_NOTIFICATION_BYTES, MAX_SELECTED};
+use tensorweir::limits::{self, MAX_NOTIFICATION_BYTES};
 
 use crate::errors::OrRaise;
 
@@ -53,28 +52,11 @@ pub(crate) fn bytes<'py>(
         return Ok(bytes.clone());
     }
     let view = PyMemoryView::from(value).map_err(|_| wrong_type(what, "bytes", value))?;
-    limits::check(view.getattr("nbytes")?.extract()?, most_bytes, &format!("bytes in {what}"))
+    limits::check(view.getattr("nbytes")?.extract()?, most_bytes, format_args!("bytes in {what}"))
         .or_raise(value.py())?;
     Ok(view.call_method0("tobytes")?.cast_into()?)
 }
 
 pub(crate) fn payload<'py>(value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyBytes>> {
     bytes("a notification", value, MAX_NOTIFICATION_BYTES)
-}
-
-/// A list or an array of integers, none of them negative.
-pub(crate) fn indices(what: &str, value: &Bound<'_, PyAny>) -> PyResult<Vec<u64>> {
-    static AS_INT64: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let py = value.py();
-    let count =
-        value.len().map_err(|_| wrong_type(what, "a list or an array of integers", value))?;
-    limits::check(count, MAX_SELECTED, &format!("entries in {what}")).or_raise(py)?;
-    let array = AS_INT64.import(py, "tensorweir._indices", "as_int64")?.call1((what, value))?;
-    let indices = PyBuffer::<i64>::get(&array)?.to_vec(py)?;
-    if indices.iter().fold(0, |bits, index| bits | index) < 0 {
-        let (at, index) =
-            indices.iter().enumerate().find(|(_, index)| **index < 0).expect("one is");
-        return Err(PyValueError::new_err(format!("{what}[{at}] is negative: {index}")));
-    }
-    Ok(indices.into_iter().map(i64::cast_unsigned).collect())
 }

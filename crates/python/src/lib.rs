@@ -6,6 +6,7 @@ mod engine;
 mod errors;
 mod export;
 mod handle;
+mod indices;
 mod interpreter;
 mod memory;
 mod ops;

@@ -4,10 +4,11 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use tensorweir::{Op, Selection};
 
-use crate::arguments::{indices, size, wrong_type};
+use crate::arguments::{size, wrong_type};
 use crate::errors::OrRaise;
 use crate::export::{Watched, export};
 use crate::handle::Handle;
+use crate::indices::Indices;
 use crate::region::Region;
 
 type Any<'a, 'py> = &'a Bound<'py, PyAny>;
@@ -30,17 +31,17 @@ impl Blocks {
         local_offset: Option<Any>,
     ) -> PyResult<Self> {
         let (py, size_bytes) = (size.py(), self::size("size", size)?);
-        let given = |what, value: Option<Any>| value.map(|value| indices(what, value)).transpose();
-        let in_order = |like: &[u64]| (0..like.len() as u64).collect();
-        let (remote, local): (Vec<_>, Vec<_>) =
-            match (given("remote", remote)?, given("local", local)?) {
-                (Some(remote), Some(local)) => (remote, local),
-                (Some(remote), None) => (remote.clone(), in_order(&remote)),
-                (None, Some(local)) => (in_order(&local), local),
-                (None, None) => {
-                    return Err(PyTypeError::new_err("Blocks needs remote or local indices"));
-                }
-            };
+        let given =
+            |what, value: Option<Any>| value.map(|value| Indices::new(what, value)).transpose();
+        let (remote, local) = (given("remote", remote)?, given("local", local)?);
+        let in_order = match (&remote, &local) {
+            (Some(_), Some(_)) => Indices::List(Vec::new()),
+            (Some(one), None) | (None, Some(one)) => one.in_order(),
+            (None, None) => {
+                return Err(PyTypeError::new_err("Blocks needs remote or local indices"));
+            }
+        };
+        let [remote, local] = [&remote, &local].map(|side| side.as_ref().unwrap_or(&in_order));
         let or = |what, value: Option<Any>, default| {
             value.map_or(Ok(default), |value| self::size(what, value))
         };
@@ -71,9 +72,9 @@ impl Spans {
     #[new]
     fn new(py: Python<'_>, remote: Any, local: Any, lengths: Any) -> PyResult<Self> {
         let spans = tensorweir::Spans::new(
-            indices("remote", remote)?,
-            indices("local", local)?,
-            indices("lengths", lengths)?,
+            Indices::new("remote", remote)?,
+            Indices::new("local", local)?,
+            Indices::new("lengths", lengths)?,
         );
         Ok(Self(spans.or_raise(py)?.into()))
     }

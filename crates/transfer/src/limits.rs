@@ -28,7 +28,7 @@ pub const MAX_LOST_PEERS: usize = 4_096;
 pub const MAX_STRANGERS: usize = 256;
 
 /// Refuses a count of `what` that is beyond its limit.
-pub fn check(count: usize, limit: usize, what: &str) -> Result<()> {
+pub fn check(count: usize, limit: usize, what: impl std::fmt::Display) -> Result<()> {
     if count <= limit {
         return Ok(());
     }

@@ -11,6 +11,7 @@ pub(crate) mod dial;
 mod pipeline;
 mod ring;
 mod route;
+mod tuner;
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicUsize};

@@ -11,12 +11,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
+use std::time::Instant;
 
 use rustix::event::epoll::EventFlags;
 use tensorweir_memory::{Memory, SpanList, Stores};
 
 use super::bridge::{Bridge, SHARED_BYTES};
 use super::carrier::{Carrier, Traits, Wanted};
+use super::tuner::Tuner;
 use crate::Path;
 
 const RING_BYTES: usize = 1 << 20;
@@ -46,6 +48,7 @@ pub(crate) struct Ring {
     peer_received: u64,
     asleep: bool,
     peer_closed: bool,
+    tuner: Tuner,
 }
 
 impl Ring {
@@ -59,6 +62,7 @@ impl Ring {
             peer_received: 0,
             asleep: false,
             peer_closed: false,
+            tuner: Tuner::new(RING_BYTES),
         }
     }
 
@@ -115,7 +119,13 @@ impl Carrier for Ring {
         }
         let head = &head[..head.len().min(len)];
         shared.write(at, head);
-        payload.gather_into(shared, at + head.len(), len - head.len());
+        // A short message is read at once, and sooner from a cache.
+        let is_bulk = len >= PIECE_BYTES / 2;
+        let stores = if is_bulk { self.tuner.stores() } else { Stores::Cached };
+        payload.gather_into(shared, at + head.len(), len - head.len(), stores);
+        if is_bulk {
+            self.tuner.record(len, Instant::now());
+        }
         self.sent += len as u64;
         self.publish(shared, SENT, self.sent, FOR_INPUT);
         Ok(len)

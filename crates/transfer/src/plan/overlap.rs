@@ -7,7 +7,7 @@
 use tensorweir_memory::{Error, Result};
 
 use super::window::with_ranges;
-use super::{Pattern, Segment, Side};
+use super::{Pattern, Segment, Selection, Side};
 use crate::identity::Space;
 
 pub(super) fn check(segments: &[Segment]) -> Result<()> {
@@ -29,46 +29,54 @@ fn check_selection(segment: &Segment) -> Result<()> {
     if pattern.pieces() < 2 || segment.len_bytes == 0 {
         return Ok(());
     }
-    let clash = match &pattern {
-        Pattern::Blocks { size, stride, indices, .. } if stride >= size => {
-            first_clash(indices.iter().map(|&index| (index, 1)))
-                .map(|index| format!("block index {index} is given more than once"))
-        }
-        _ => with_ranges!(&pattern, 0, |ranges| first_clash(ranges))
-            .map(|offset| format!("byte {offset} would be written more than once")),
+    let distinct = match &segment.selection {
+        Selection::Blocks(blocks) => blocks.distinct_below(side),
+        _ => None,
+    };
+    let clash = match distinct {
+        Some((indices, bound)) => first_clash(indices.iter().map(|&index| (index, 1)), bound, 0)
+            .map(|index| format!("block index {index} is given more than once")),
+        None => with_ranges!(&pattern, 0, |ranges| {
+            let measure = |(reach, bits): (u64, u64), (start, len)| {
+                (reach.max(start + len), bits | start | len)
+            };
+            let (reach, bits) = ranges.clone().fold((0, 0), measure);
+            first_clash(ranges, reach, bits.trailing_zeros())
+        })
+        .map(|offset| format!("byte {offset} would be written more than once")),
     };
     clash.map_or(Ok(()), |clash| {
         Err(Error::invalid(format_args!("destinations overlap: {side} {clash}")))
     })
 }
 
-/// A point that two of the (start, length) ranges share.
-fn first_clash(ranges: impl Iterator<Item = (u64, u64)> + Clone) -> Option<u64> {
-    let ranges = ranges.filter(|&(_, len)| len > 0);
-    let (mut count, mut reach, mut low_bits) = (0, 0, 0);
-    for (start, len) in ranges.clone() {
-        (count, reach, low_bits) = (count + 1, reach.max(start + len), low_bits | start | len);
-    }
-    // One bit for each unit that all ranges are made of, if that is no more than sorting costs.
-    let unit = low_bits.trailing_zeros().min(63);
+/// A point that two of the (start, length) ranges share. All end by `reach`, and are made of whole
+/// units of `1 << unit`.
+#[inline(always)]
+fn first_clash(
+    ranges: impl ExactSizeIterator<Item = (u64, u64)>,
+    reach: u64,
+    unit: u32,
+) -> Option<u64> {
+    // One bit for each unit, unless that is more work than sorting.
     let words = (reach >> unit).div_ceil(64);
-    if words > 4 * count {
-        let mut sorted: Vec<_> = ranges.collect();
+    if words > 4 * ranges.len() as u64 {
+        let mut sorted: Vec<_> = ranges.filter(|&(_, len)| len > 0).collect();
         sorted.sort_unstable_by_key(|&(start, _)| start);
         return sorted.windows(2).find(|two| two[0].0 + two[0].1 > two[1].0).map(|two| two[1].0);
     }
     let mut taken = vec![0u64; words as usize];
     for (start, len) in ranges {
-        let (mut bit, end) = (start >> unit, (start + len) >> unit);
-        while bit < end {
-            let run = (end - bit).min(64 - bit % 64);
+        let (mut bit, mut left) = (start >> unit, len >> unit);
+        while left > 0 {
+            let run = left.min(64 - bit % 64);
             let (word, mask) =
                 (&mut taken[(bit / 64) as usize], u64::MAX >> (64 - run) << (bit % 64));
             if *word & mask != 0 {
                 return Some((bit / 64 * 64 + u64::from((*word & mask).trailing_zeros())) << unit);
             }
             *word |= mask;
-            bit += run;
+            (bit, left) = (bit + run, left - run);
         }
     }
     None

@@ -23,22 +23,43 @@ impl fmt::Display for Side {
     }
 }
 
-fn check_counts(what: &str, lists: &[(&str, usize)]) -> Result<()> {
-    if lists.iter().any(|&(_, count)| count != lists[0].1) {
-        let counts: Vec<_> = lists.iter().map(|(name, n)| format!("{name} has {n}")).collect();
-        return Err(Error::invalid(format_args!(
-            "the number of {what} must be the same everywhere, but {}",
-            counts.join(" and ")
-        )));
-    }
-    limits::check(lists[0].1, MAX_SELECTED, what)
+/// Lists of one length, end to end. As one allocation they are recycled by malloc; as several, their
+/// pages go back to the system and are faulted in again, which costs more than all the planning.
+#[derive(Clone, Debug)]
+struct Columns {
+    values: Arc<Vec<u64>>,
+    rows: usize,
 }
 
-#[derive(Clone, Debug)]
+impl Columns {
+    fn new(what: &str, lists: &[(&str, &[u64])]) -> Result<Self> {
+        let rows = lists[0].1.len();
+        if lists.iter().any(|(_, list)| list.len() != rows) {
+            let count = |(name, list): &(&str, &[u64])| format!("{name} has {}", list.len());
+            return Err(Error::invalid(format_args!(
+                "the number of {what} must be the same everywhere, but {}",
+                lists.iter().map(count).collect::<Vec<_>>().join(" and ")
+            )));
+        }
+        limits::check(rows, MAX_SELECTED, what)?;
+        let mut values = Vec::with_capacity(rows * lists.len());
+        lists.iter().for_each(|(_, list)| values.extend_from_slice(list));
+        Ok(Self { values: Arc::new(values), rows })
+    }
+
+    fn get(&self, column: usize) -> &[u64] {
+        &self.values[column * self.rows..][..self.rows]
+    }
+}
+
+const SIDES: [Side; 2] = [Side::Remote, Side::Local];
+/// The column of a span's length, after those of the two sides.
+const LENGTHS: usize = 2;
+
+#[derive(Clone, Copy, Debug)]
 struct Grid {
     stride: u64,
     offset: u64,
-    indices: Arc<Vec<u64>>,
     largest: Option<u64>,
 }
 
@@ -46,6 +67,7 @@ struct Grid {
 #[derive(Clone, Debug)]
 pub struct Blocks {
     size: u64,
+    indices: Columns,
     /// Indexed by [`Side`].
     grids: [Grid; 2],
 }
@@ -54,19 +76,25 @@ impl Blocks {
     /// Pairs block `remote[i]` with block `local[i]`. Block `n` starts at `n * size_bytes`.
     pub fn new(
         size_bytes: u64,
-        remote: impl Into<Vec<u64>>,
-        local: impl Into<Vec<u64>>,
+        remote: impl AsRef<[u64]>,
+        local: impl AsRef<[u64]>,
     ) -> Result<Self> {
-        let (remote, local) = (remote.into(), local.into());
-        check_counts("indices", &[("remote", remote.len()), ("local", local.len())])?;
+        let indices =
+            Columns::new("indices", &[("remote", remote.as_ref()), ("local", local.as_ref())])?;
         if size_bytes == 0 {
             return Err(Error::invalid("the block size must be at least 1 byte"));
         }
-        let grid = |indices: Vec<u64>| {
-            let largest = indices.iter().copied().max();
-            Grid { stride: size_bytes, offset: 0, indices: Arc::new(indices), largest }
-        };
-        Ok(Self { size: size_bytes, grids: [grid(remote), grid(local)] })
+        let grids = SIDES.map(|side| {
+            let largest = indices.get(side as usize).iter().copied().max();
+            Grid { stride: size_bytes, offset: 0, largest }
+        });
+        Ok(Self { size: size_bytes, indices, grids })
+    }
+
+    /// A side's indices and a bound on them, if its blocks can overlap only by being the same.
+    pub(super) fn distinct_below(&self, side: Side) -> Option<(&[u64], u64)> {
+        let Grid { stride, largest, .. } = self.grids[side as usize];
+        (stride >= self.size).then_some((self.indices.get(side as usize), largest? + 1))
     }
 
     /// Has remote block `n` start at `n * stride_bytes + offset_bytes`.
@@ -88,35 +116,32 @@ impl Blocks {
     }
 }
 
-#[derive(Debug)]
-struct SpanTable {
-    /// Indexed by [`Side`].
-    offsets: [Vec<u64>; 2],
-    /// On each side, the span that ends last.
-    furthest: [Option<usize>; 2],
-    lengths: Vec<u64>,
-    total_bytes: u64,
-}
-
 /// Ranges of any length, chosen by byte offset on each side. Clones are cheap.
 #[derive(Clone, Debug)]
-pub struct Spans(Arc<SpanTable>);
+pub struct Spans {
+    columns: Columns,
+    /// On each side, the span that ends last.
+    furthest: [Option<usize>; 2],
+    total_bytes: u64,
+}
 
 impl Spans {
     /// Pairs `lengths[i]` bytes at `remote[i]` with as many at `local[i]`.
     pub fn new(
-        remote: impl Into<Vec<u64>>,
-        local: impl Into<Vec<u64>>,
-        lengths: impl Into<Vec<u64>>,
+        remote: impl AsRef<[u64]>,
+        local: impl AsRef<[u64]>,
+        lengths: impl AsRef<[u64]>,
     ) -> Result<Self> {
-        let (offsets, lengths) = ([remote.into(), local.into()], lengths.into());
-        let [remote, local] = offsets.each_ref().map(Vec::len);
-        check_counts("spans", &[("remote", remote), ("local", local), ("lengths", lengths.len())])?;
-        let furthest = offsets.each_ref().map(|offsets| {
+        let lists =
+            [("remote", remote.as_ref()), ("local", local.as_ref()), ("lengths", lengths.as_ref())];
+        let columns = Columns::new("spans", &lists)?;
+        let lengths = columns.get(LENGTHS);
+        let furthest = SIDES.map(|side| {
+            let offsets = columns.get(side as usize);
             (0..lengths.len()).max_by_key(|&span| offsets[span].saturating_add(lengths[span]))
         });
         let total_bytes = lengths.iter().fold(0u64, |total, &len| total.saturating_add(len));
-        Ok(Self(Arc::new(SpanTable { offsets, furthest, lengths, total_bytes })))
+        Ok(Self { columns, furthest, total_bytes })
     }
 }
 
@@ -149,8 +174,8 @@ impl Selection {
     pub fn pieces(&self) -> usize {
         match self {
             Self::Whole => 1,
-            Self::Blocks(blocks) => blocks.grids[0].indices.len(),
-            Self::Spans(spans) => spans.0.lengths.len(),
+            Self::Blocks(blocks) => blocks.indices.rows,
+            Self::Spans(spans) => spans.columns.rows,
         }
     }
 
@@ -159,7 +184,7 @@ impl Selection {
         match self {
             Self::Whole => None,
             Self::Blocks(blocks) => Some(blocks.size.saturating_mul(self.pieces() as u64)),
-            Self::Spans(spans) => Some(spans.0.total_bytes),
+            Self::Spans(spans) => Some(spans.total_bytes),
         }
     }
 
@@ -167,14 +192,14 @@ impl Selection {
     pub(crate) fn pattern(&self, side: Side, pieces: Range<usize>) -> Pattern<'_> {
         match self {
             Self::Whole => Pattern::Whole,
-            Self::Blocks(Blocks { size, grids }) => {
-                let Grid { stride, offset, indices, .. } = &grids[side as usize];
-                let indices = Cow::Borrowed(&indices[pieces]);
-                Pattern::Blocks { size: *size, stride: *stride, offset: *offset, indices }
+            Self::Blocks(Blocks { size, indices, grids }) => {
+                let Grid { stride, offset, .. } = grids[side as usize];
+                let indices = Cow::Borrowed(&indices.get(side as usize)[pieces]);
+                Pattern::Blocks { size: *size, stride, offset, indices }
             }
-            Self::Spans(Spans(table)) => Pattern::Spans {
-                offsets: Cow::Borrowed(&table.offsets[side as usize][pieces.clone()]),
-                lengths: Cow::Borrowed(&table.lengths[pieces]),
+            Self::Spans(Spans { columns, .. }) => Pattern::Spans {
+                offsets: Cow::Borrowed(&columns.get(side as usize)[pieces.clone()]),
+                lengths: Cow::Borrowed(&columns.get(LENGTHS)[pieces]),
             },
         }
     }
@@ -183,14 +208,14 @@ impl Selection {
     pub(crate) fn check_fits(&self, side: Side, tensor: usize, len_bytes: usize) -> Result<()> {
         let furthest = match self {
             Self::Whole => None,
-            Self::Blocks(Blocks { size, grids }) => {
+            Self::Blocks(Blocks { size, grids, .. }) => {
                 let Grid { stride, offset, largest, .. } = grids[side as usize];
                 let start = |index| u128::from(index) * u128::from(stride) + u128::from(offset);
                 largest.map(|index| ("block index", index, start(index), *size))
             }
-            Self::Spans(Spans(table)) => table.furthest[side as usize].map(|span| {
-                let offset = table.offsets[side as usize][span];
-                ("span at offset", offset, u128::from(offset), table.lengths[span])
+            Self::Spans(Spans { columns, furthest, .. }) => furthest[side as usize].map(|span| {
+                let offset = columns.get(side as usize)[span];
+                ("span at offset", offset, u128::from(offset), columns.get(LENGTHS)[span])
             }),
         };
         match furthest {
