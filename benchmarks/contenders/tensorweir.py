@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import tensorweir as tw
-import tensorweir.torch as tw_torch
 import torch
 
+import tensorweir as tw
+import tensorweir.torch as tw_torch
 from contenders import Endpoint, Move
 from workloads import Indices, Shape
 

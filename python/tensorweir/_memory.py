@@ -29,7 +29,7 @@ def empty(
     if element.hasobject:
         raise TypeError(f"dtype {element} holds Python objects, which pool memory cannot")
     buffer = _native.PoolBuffer(math.prod(lengths) * element.itemsize, name)
-    return np.ndarray(lengths, element, buffer)
+    return np.ndarray(lengths, element, memoryview(buffer))
 
 
 def zeros(

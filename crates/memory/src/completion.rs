@@ -54,10 +54,11 @@ impl Completion {
         self.error.get()
     }
 
-    /// Ends the work and wakes all who wait.
-    pub fn fire(&self) {
+    /// Ends the work and wakes all who wait. `tidy` runs before the wakers, which run any code.
+    pub fn fire(&self, tidy: impl FnOnce()) {
         self.fired.store(true, Release);
         self.signal.notify_all();
+        tidy();
         let wakers = std::mem::take(&mut *self.wakers.lock());
         wakers.into_iter().for_each(Waker::wake);
     }

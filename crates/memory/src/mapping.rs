@@ -57,6 +57,16 @@ impl Mapping {
         let len_bytes = fs::fstat(file)?.st_size as usize;
         let mapped_bytes = len_bytes.next_multiple_of(pages::base_bytes());
         let align = pages::huge_bytes();
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // A file on reserved huge pages is refused here, or aligned by the kernel.
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let placed =
+            unsafe { mm::mmap(ptr::null_mut(), len_bytes, access, MapFlags::SHARED, file, 0) }?;
+        let placed = Self { address: placed as usize, len_bytes, epoch: Epoch::current() };
+        if placed.address.is_multiple_of(align) {
+            return Ok(placed);
+        }
+        drop(placed);
         let spare = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel picks the address, so nothing is replaced.
         let reserved = unsafe {
@@ -70,13 +80,13 @@ impl Mapping {
             // harmlessly.
             let _ = unsafe { mm::munmap(start as _, end - start) };
         }
-        let mapping = Self { address, len_bytes, epoch: Epoch::current() };
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: this replaces only the reservation, which `mapping` owns.
+        // A failure may have removed the reservation, and another thread may have its addresses by
+        // now, so it is not unmapped then.
+        // SAFETY: this replaces only the reservation.
         unsafe {
             mm::mmap(address as _, len_bytes, access, MapFlags::SHARED | MapFlags::FIXED, file, 0)
         }?;
-        Ok(mapping)
+        Ok(Self { address, len_bytes, epoch: Epoch::current() })
     }
 
     pub(crate) fn address(&self) -> usize {

@@ -124,19 +124,18 @@ impl Pool {
         let total: usize = self.shelves.lock().values().map(|shelf| shelf.slab.len_bytes()).sum();
         let growth = (total / 4).min(MAX_GROWTH_BYTES).min(largest_slab_for(len_bytes) / 2);
         let roomy = (growth / len_bytes).max(1) * len_bytes;
-        let mut shelf = Self::new_shelf(roomy, node, holder).or_else(|_| {
+        // Where a huge page is 512 MiB, small tensors do not get one: their like could not share it.
+        let huge = HUGE_PAGES.get()? != 0 && pages::huge_bytes() <= largest_slab_for(len_bytes) / 2;
+        let mut shelf = Self::new_shelf(roomy, huge, node, holder).or_else(|_| {
             self.release(|shelf| shelf.empty_since.is_some());
-            Self::new_shelf(len_bytes, node, holder)
+            Self::new_shelf(len_bytes, huge, node, holder)
         })?;
         let allocation = shelf.take(len_bytes, holder).expect("the slab was sized for it");
         self.shelves.lock().insert(shelf.slab.address(), shelf);
         Ok(allocation)
     }
 
-    fn new_shelf(least_bytes: usize, node: usize, holder: &str) -> Result<Shelf> {
-        // Where a huge page is 512 MiB, small tensors do not get one.
-        let huge =
-            HUGE_PAGES.get()? != 0 && pages::huge_bytes() <= largest_slab_for(least_bytes) / 2;
+    fn new_shelf(least_bytes: usize, huge: bool, node: usize, holder: &str) -> Result<Shelf> {
         let len_bytes =
             least_bytes.next_multiple_of(if huge { pages::huge_bytes() } else { MIN_SLAB_BYTES });
         let claim = |resource| -> Result<Claim> {

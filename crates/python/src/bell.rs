@@ -1,7 +1,7 @@
 //! Waking an asyncio loop from a thread that may not take the GIL.
 
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 
 use pyo3::prelude::*;
@@ -14,14 +14,16 @@ struct Shared {
     rung: Lock<Vec<u64>>,
 }
 
-struct Ring(Arc<Shared>, u64);
+/// Weak, so that a waker that is never woken does not keep a finished loop's descriptor.
+struct Ring(Weak<Shared>, u64);
 
 impl Wake for Ring {
     fn wake(self: Arc<Self>) {
-        let mut rung = self.0.rung.lock();
+        let Some(shared) = self.0.upgrade() else { return };
+        let mut rung = shared.rung.lock();
         rung.push(self.1);
         if rung.len() == 1 {
-            let _ = rustix::io::write(&self.0.event, &1u64.to_ne_bytes());
+            let _ = rustix::io::write(&shared.event, &1u64.to_ne_bytes());
         }
     }
 }
@@ -32,7 +34,7 @@ pub(crate) struct Bell(Arc<Shared>);
 
 impl Bell {
     pub(crate) fn waker(&self, token: u64) -> Waker {
-        Arc::new(Ring(self.0.clone(), token)).into()
+        Arc::new(Ring(Arc::downgrade(&self.0), token)).into()
     }
 }
 

@@ -90,12 +90,17 @@ fn submit(
         fill(&mut batch)?;
         let (own, payload) = (&engine.get().0, payload.as_ref().map(|payload| payload.as_bytes()));
         let start = || own.submit(batch.ops.iter().cloned(), payload);
-        let transfer = transfer(
-            engine,
-            if batch.spans > SPANS_UNDER_GIL { py.detach(start) } else { start() },
-        )?;
-        // Only a signal's handler can raise here, and the caller would then have no way to cancel.
-        batch.bump_versions(py).inspect_err(|_| py.detach(|| transfer.transfer.cancel()))?;
+        let is_large = batch.spans > SPANS_UNDER_GIL;
+        if is_large {
+            batch.anchor(py)?;
+        }
+        let transfer = transfer(engine, if is_large { py.detach(start) } else { start() })?;
+        let is_loose = !is_large && !transfer.transfer.is_done();
+        let anchored = if is_loose { batch.anchor(py) } else { Ok(()) };
+        // A caller who gets an exception has no way to cancel.
+        anchored
+            .and_then(|()| batch.bump_versions(py))
+            .inspect_err(|_| py.detach(|| transfer.transfer.cancel()))?;
         Ok(transfer)
     })
 }
@@ -162,7 +167,7 @@ impl Engine {
             let options =
                 RegionOptions { writable, name: name.unwrap_or_else(|| "unnamed".to_owned()) };
             let region = this.get().0.register(tensors, options).or_raise(py)?;
-            watched.lock(py)?;
+            watched.anchor(py, true)?;
             Ok(Region { region: region.leave_open(), watched, engine: this.clone().unbind() })
         })
     }

@@ -114,10 +114,8 @@ pub(crate) fn blocking<R: Send>(
     body: impl FnOnce() -> tensorweir::Result<R> + Send,
 ) -> PyResult<R> {
     fn interrupted() -> bool {
-        let check = |py: Python<'_>| {
-            do_chores(py);
-            py.check_signals().err()
-        };
+        // Chores run Python code, which would take a pending signal and have nobody to raise it to.
+        let check = |py: Python<'_>| py.check_signals().map(|()| do_chores(py)).err();
         Python::try_attach(check).flatten().map(|raised| INTERRUPT.set(Some(raised))).is_some()
     }
     let result = call(py, || py.detach(|| wait::interruptible(interrupted, body)));

@@ -105,10 +105,11 @@ pub(crate) struct Batch {
     pub(crate) ops: Vec<Op>,
     /// How many spans they have, which is what planning costs.
     pub(crate) spans: usize,
-    destinations: Vec<Destination>,
+    /// Each operation's local side, and whether it is written.
+    locals: Vec<(Local, bool)>,
 }
 
-enum Destination {
+enum Local {
     Region(Py<Region>),
     Tensors(Watched),
 }
@@ -138,26 +139,36 @@ impl Request {
 impl Batch {
     pub(crate) fn add(&mut self, py: Python<'_>, request: &Request) -> PyResult<()> {
         let Request { is_read, handle, local, selection } = request;
-        let (tensors, destination) = match local.bind(py).cast::<Region>() {
+        let (tensors, local) = match local.bind(py).cast::<Region>() {
             Ok(region) => {
                 region.get().watched.recheck(py)?;
-                ((&region.get().region).into(), Destination::Region(region.clone().unbind()))
+                ((&region.get().region).into(), Local::Region(region.clone().unbind()))
             }
             Err(_) => export(local.bind(py))
-                .map(|(tensors, watched)| (tensors, Destination::Tensors(watched)))?,
+                .map(|(tensors, watched)| (tensors, Local::Tensors(watched)))?,
         };
         let op = if *is_read { Op::read(handle, tensors) } else { Op::write(handle, tensors) };
         self.ops.push(op.select(selection.clone()));
-        self.destinations.extend(is_read.then_some(destination));
+        self.locals.push((local, *is_read));
         self.spans = self.spans.saturating_add(selection.pieces().saturating_mul(handle.len()));
         Ok(())
     }
 
+    /// Keeps unregistered torch tensors in place until the transfer is over.
+    pub(crate) fn anchor(&self, py: Python<'_>) -> PyResult<()> {
+        self.locals.iter().try_for_each(|(local, _)| match local {
+            Local::Region(_) => Ok(()),
+            Local::Tensors(watched) => watched.anchor(py, false),
+        })
+    }
+
     /// Tells autograd of the tensors that are being written. The operations must still be alive.
     pub(crate) fn bump_versions(&self, py: Python<'_>) -> PyResult<()> {
-        self.destinations.iter().try_for_each(|destination| match destination {
-            Destination::Region(region) => region.get().watched.bump_versions(py),
-            Destination::Tensors(watched) => watched.bump_versions(py),
+        self.locals.iter().filter(|(_, is_written)| *is_written).try_for_each(|(local, _)| {
+            match local {
+                Local::Region(region) => region.get().watched.bump_versions(py),
+                Local::Tensors(watched) => watched.bump_versions(py),
+            }
         })
     }
 }

@@ -9,12 +9,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use tensorweir_memory::fork::PerProcess;
 use tensorweir_memory::wait::{self, Deadline, Step};
 use tensorweir_memory::{Error, ErrorKind, Lock, Memory, Result};
 
 use crate::engine::closed;
 use crate::handle::{Layout, Ticket};
-use crate::identity::{Origin, random};
+use crate::identity::{EngineId, Origin, Space, random};
 use crate::link::Gate;
 use crate::protocol::wire::Token;
 use crate::reactor::{Reactor, Source};
@@ -84,14 +85,38 @@ pub(crate) struct Registry {
     timeout: Duration,
     next_id: AtomicU64,
     grants: Lock<HashMap<u64, Arc<Access>>>,
-    /// `None` once the engine has closed.
-    regions: Lock<Option<HashMap<u64, Arc<Registration>>>>,
+    regions: Lock<Regions>,
+}
+
+#[derive(Default)]
+struct Regions {
+    /// Those that are open, or that a stopped peer kept from closing.
+    by_id: HashMap<u64, Arc<Registration>>,
+    closed: bool,
+}
+
+/// The registries of this process's engines.
+fn published() -> &'static Lock<HashMap<EngineId, Weak<Registry>>> {
+    static PUBLISHED: PerProcess<Lock<HashMap<EngineId, Weak<Registry>>>> = PerProcess::new();
+    PUBLISHED.get_or_init(Lock::default)
+}
+
+/// Whether this process made the handle and has closed it, so that its addresses mean nothing.
+pub(crate) fn is_closed_here(handle: &Handle) -> bool {
+    let Origin { engine, pid, space, .. } = handle.origin();
+    let registry = || published().lock().get(engine)?.upgrade();
+    (*pid, *space) == (std::process::id(), Space::own().id)
+        && registry().is_none_or(|registry| registry.find(handle.ticket().grant).is_none())
 }
 
 impl Registry {
     pub(crate) fn new(origin: Arc<Origin>, reactor: Arc<Reactor>, timeout: Duration) -> Self {
-        let regions = Lock::new(Some(HashMap::new()));
+        let regions = Lock::default();
         Self { origin, reactor, timeout, next_id: 0.into(), grants: Lock::default(), regions }
+    }
+
+    pub(crate) fn publish(self: &Arc<Self>) {
+        published().lock().insert(self.origin.engine, Arc::downgrade(self));
     }
 
     pub(crate) fn next_id(&self) -> u64 {
@@ -99,12 +124,16 @@ impl Registry {
     }
 
     pub(crate) fn add_region(&self, id: u64, region: Arc<Registration>) -> Result<()> {
-        self.regions.lock().as_mut().ok_or_else(closed)?.insert(id, region);
+        let mut regions = self.regions.lock();
+        if regions.closed {
+            return Err(closed());
+        }
+        regions.by_id.insert(id, region);
         Ok(())
     }
 
     pub(crate) fn forget_region(&self, id: u64) {
-        let _region = self.regions.lock().as_mut().and_then(|regions| regions.remove(&id));
+        let _region = self.regions.lock().by_id.remove(&id);
     }
 
     pub(crate) fn grant(
@@ -165,8 +194,14 @@ impl Registry {
 
     /// Closes every region, and refuses new ones.
     pub(crate) fn close(&self) -> Result<()> {
-        let regions = self.regions.lock().take().unwrap_or_default();
-        regions.into_values().map(|region| region.close()).fold(Ok(()), Result::and)
+        let mut regions = self.regions.lock();
+        regions.closed = true;
+        let open: Vec<_> = regions.by_id.values().cloned().collect();
+        drop(regions);
+        let closed = open.iter().map(|region| region.close()).fold(Ok(()), Result::and);
+        self.regions.lock().by_id.clear();
+        published().lock().remove(&self.origin.engine);
+        closed
     }
 }
 

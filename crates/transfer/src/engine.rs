@@ -18,6 +18,7 @@ use crate::listener::{self, Listener};
 use crate::peers::Peers;
 use crate::plan::Plan;
 use crate::reactor::Reactor;
+use crate::tensor::Source;
 use crate::{Handle, Notification, Op, Path, Peer, Region, RegionOptions, Tensors, Transfer};
 
 pub(crate) fn closed() -> Error {
@@ -168,6 +169,7 @@ impl Engine {
             peers: Peers::default(),
             load: Arc::default(),
         });
+        core.registry.publish();
         let mut running = Running { core, listeners: Vec::new() };
         for (socket, path) in sockets {
             running.listeners.push(Listener::start(&running.core, socket, path)?);
@@ -261,8 +263,10 @@ impl Engine {
         let flight = starting.flight.clone();
         let segments = || flight.legs().filter_map(|leg| Some((leg.segment()?, leg)));
         let ready = core.peers.check_open().and_then(|()| {
-            let mut regions = segments().filter_map(|(segment, _)| segment.local.region.clone());
-            regions.try_for_each(|region| region.add_user(&flight))
+            segments().try_for_each(|(segment, _)| match &segment.local.source {
+                Source::Region(region) => region.add_user(&flight),
+                _ => Ok(()),
+            })
         });
         if ready.is_ok() {
             segments().for_each(|(segment, leg)| route(core, &leg, &segment.handle));
@@ -325,21 +329,19 @@ impl Channel<'_> {
     pub fn notify<'a>(self, to: impl Into<Target<'a>>, payload: &[u8]) -> Result<Transfer> {
         let (core, note) = (self.engine.core()?, self.note(payload)?);
         core.peers.check_open()?;
-        let dial = |handle| core.peers.link_to(core, handle).map(|link| (link, Some(handle)));
         let found = match to.into() {
-            Target::Owner(handle) => dial(handle),
-            Target::Peer(peer) => match (core.peers.find(peer), peer.handle()) {
-                (Some(link), _) => Ok((link, None)),
-                (None, Some(handle)) => dial(handle),
-                (None, None) => Err(Error::new(
-                    ErrorKind::PeerLost,
-                    format_args!("lost {peer}: it is no longer connected to this engine"),
-                )),
-            },
+            Target::Owner(handle) => {
+                core.peers.link_to(core, handle).map(|link| (link, Some(handle.clone())))
+            }
+            Target::Peer(peer) => core.peers.link_to_notify(core, peer).map(|link| {
+                let first_handle = || link.peer.get()?.handle().cloned();
+                let via = if link.is_trusted() { None } else { first_handle() };
+                (link, via)
+            }),
         };
         let starting = Flight::new(Plan::default(), Some(note), &core.load)?;
         let flight = starting.flight.clone();
-        starting.finish(found.map(|(link, via)| flight.add_recipient(&link, via)));
+        starting.finish(found.map(|(link, via)| flight.add_recipient(&link, via.as_ref())));
         Ok(Transfer::new(flight))
     }
 

@@ -28,6 +28,8 @@ struct Table {
     strangers: BTreeMap<u64, (Instant, Arc<Link>)>,
     /// Admitted connections with their attempt numbers, the latest last.
     visitors: HashMap<EngineId, Vec<(u64, Arc<Link>)>>,
+    /// The connection that notifications to each peer take, so that they stay in order.
+    notified: HashMap<EngineId, Arc<Link>>,
     attempts: u64,
     closed: bool,
 }
@@ -60,15 +62,30 @@ impl Peers {
         Ok(link)
     }
 
-    /// A connection to a peer, whichever end dialled.
-    pub(crate) fn find(&self, peer: &Peer) -> Option<Arc<Link>> {
+    /// The connection for notifications to a peer, whichever end dialled.
+    pub(crate) fn link_to_notify(&self, core: &Arc<Core>, peer: &Peer) -> Result<Arc<Link>> {
         let (table, engine) = (self.0.lock(), peer.engine());
         let visited = table.visitors.get(&engine).and_then(|links| {
             let latest = links.last()?.0;
             links.iter().find(|(attempt, _)| *attempt == latest).map(|(_, link)| link)
         });
         let dialled = table.dialled.get(&engine).filter(|link| link.is_trusted());
-        visited.into_iter().chain(dialled).find(|link| link.closed().is_none()).cloned()
+        let known = [table.notified.get(&engine), dialled, visited];
+        let known = known.into_iter().flatten().find(|link| link.closed().is_none()).cloned();
+        drop(table);
+        let link = match (known, peer.handle()) {
+            (Some(link), _) => link,
+            (None, Some(handle)) => self.link_to(core, handle)?,
+            (None, None) => {
+                let message = format_args!("lost {peer}: it is no longer connected to this engine");
+                return Err(Error::new(ErrorKind::PeerLost, message));
+            }
+        };
+        let mut table = self.0.lock();
+        if link.closed().is_none() {
+            table.notified.insert(engine, link.clone());
+        }
+        Ok(link)
     }
 
     /// Whether another stranger may come in, after closing the oldest if it has had its turn.
@@ -117,6 +134,9 @@ impl Peers {
         let (engine, mut was_known) = (peer.engine(), false);
         if table.dialled.get(&engine).is_some_and(|known| known.key == link.key) {
             was_known = table.dialled.remove(&engine).is_some();
+        }
+        if table.notified.get(&engine).is_some_and(|known| known.key == link.key) {
+            table.notified.remove(&engine);
         }
         if let Some(mut links) = table.visitors.remove(&engine) {
             was_known |= links.extract_if(.., |(_, known)| known.key == link.key).count() > 0;

@@ -12,6 +12,7 @@ use crate::access::{Access, Registry};
 use crate::engine::forked;
 use crate::flight::Flight;
 use crate::handle::Layout;
+use crate::tensor::Source;
 use crate::{Handle, Tensors};
 
 /// How to register tensors.
@@ -57,10 +58,6 @@ pub(crate) struct Registration {
 impl Registration {
     fn closed(&self) -> Error {
         Error::new(ErrorKind::Access, format_args!("region {:?} is closed", self.options.name))
-    }
-
-    pub(crate) fn check_open(&self) -> Result<()> {
-        self.state.lock().tensors.as_ref().map(drop).ok_or_else(|| self.closed())
     }
 
     /// Has `close` stop this flight.
@@ -111,8 +108,7 @@ impl Registration {
         for user in users {
             let _ = user.wait(&mut Deadline::at(None));
         }
-        self.registry.forget_region(self.id);
-        revoked
+        revoked.map(|()| self.registry.forget_region(self.id))
     }
 }
 
@@ -130,9 +126,7 @@ impl Region {
         tensors: Tensors,
         options: RegionOptions,
     ) -> Result<Self> {
-        if let Some(region) = &tensors.region {
-            region.check_open()?;
-        }
+        tensors.check_open()?;
         if let Some(tensor) = tensors.memories.iter().position(|memory| !memory.is_writable())
             && options.writable
         {
@@ -142,7 +136,7 @@ impl Region {
         }
         let (id, writable) = (registry.next_id(), options.writable);
         let layout = Arc::new(Layout::of(&tensors)?);
-        let tensors = Some(Tensors { region: None, ..tensors });
+        let tensors = Some(Tensors { source: Source::Caller, ..tensors });
         let state = Lock::new(State { tensors, ..State::default() });
         let registration =
             Arc::new(Registration { id, options, layout, registry: registry.clone(), state });
@@ -186,9 +180,12 @@ impl Region {
 
 impl From<&Region> for Tensors {
     fn from(region: &Region) -> Self {
-        let Some(registration) = region.registration.get() else { return Self::default() };
-        let tensors = registration.state.lock().tensors.clone().unwrap_or_default();
-        Self { region: Some(registration.clone()), ..tensors }
+        let refused = |error| Self { source: Source::Refused(error), ..Self::default() };
+        let Some(registration) = region.registration.get() else { return refused(forked()) };
+        match registration.state.lock().tensors.clone() {
+            Some(tensors) => Self { source: Source::Region(registration.clone()), ..tensors },
+            None => refused(registration.closed()),
+        }
     }
 }
 

@@ -148,13 +148,33 @@ pub struct Tensors {
     pub(crate) memories: Arc<[Memory]>,
     pub(crate) forms: Arc<[Form]>,
     pub(crate) is_list: bool,
-    /// The region that these came from, whose `close` ends transfers that use them.
-    pub(crate) region: Option<Arc<Registration>>,
+    pub(crate) source: Source,
+}
+
+#[derive(Clone, Default)]
+pub(crate) enum Source {
+    #[default]
+    Caller,
+    /// Its `close` ends transfers that use the tensors.
+    Region(Arc<Registration>),
+    /// A region that could not give its tensors, for this reason.
+    Refused(Error),
+}
+
+impl Tensors {
+    pub(crate) fn check_open(&self) -> Result<()> {
+        if let Source::Refused(error) = &self.source { Err(error.clone()) } else { Ok(()) }
+    }
 }
 
 impl From<Tensor> for Tensors {
     fn from(Tensor { memory, form }: Tensor) -> Self {
-        Self { memories: [memory].into(), forms: [form].into(), is_list: false, region: None }
+        Self {
+            memories: [memory].into(),
+            forms: [form].into(),
+            is_list: false,
+            source: Source::Caller,
+        }
     }
 }
 
@@ -168,7 +188,12 @@ impl From<Vec<Tensor>> for Tensors {
     fn from(tensors: Vec<Tensor>) -> Self {
         let (memories, forms): (Vec<_>, Vec<_>) =
             tensors.into_iter().map(|tensor| (tensor.memory, tensor.form)).unzip();
-        Self { memories: memories.into(), forms: forms.into(), is_list: true, region: None }
+        Self {
+            memories: memories.into(),
+            forms: forms.into(),
+            is_list: true,
+            source: Source::Caller,
+        }
     }
 }
 

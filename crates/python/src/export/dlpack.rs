@@ -87,9 +87,10 @@ pub(super) fn export(value: &Bound<'_, PyAny>) -> PyResult<Tensor> {
             let versioned = unsafe { pointer.cast::<Versioned>().as_ref() };
             (&versioned.tensor, versioned.flags)
         }
-        // SAFETY: a capsule of this name has this layout, and it lives as long as the capsule.
         Err(_) => {
-            (unsafe { capsule.pointer_checked(Some(c"dltensor"))?.cast::<Raw>().as_ref() }, 0)
+            let pointer = capsule.pointer_checked(Some(c"dltensor"))?;
+            // SAFETY: a capsule of this name has this layout, and it lives as long as the capsule.
+            (unsafe { pointer.cast::<Raw>().as_ref() }, 0)
         }
     };
     if ![CPU, PINNED_CPU].contains(&raw.device_type) {
@@ -101,8 +102,8 @@ pub(super) fn export(value: &Bound<'_, PyAny>) -> PyResult<Tensor> {
     if flags & IS_COPY != 0 || !(0..=MAX_DIMENSIONS as i32).contains(&raw.ndim) {
         return Err(PyValueError::new_err("the tensor does not export its own memory"));
     }
-    // SAFETY: `shape`, and `strides` unless it is null, have `ndim` entries.
     let entries = |list: *const i64| {
+        // SAFETY: `shape`, and `strides` unless it is null, have `ndim` entries.
         (0..raw.ndim as usize).map(move |axis| unsafe { *list.add(axis) } as usize)
     };
     let (dtype, shape) = (dtype(raw)?, entries(raw.shape).collect::<Vec<_>>());

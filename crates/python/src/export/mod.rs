@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+mod anchor;
 mod buffer;
 mod dlpack;
 mod torch;

@@ -1,10 +1,9 @@
 //! torch's tensors, which DLPack does not keep alive.
 //!
-//! `set_` and `.data =` free a tensor's memory under a DLPack export, so we hold its storage. That
-//! leaves `resize_`, against which a registered storage is locked, and `share_memory_`, which
-//! nothing can prevent and which is noticed at the next call on the region.
+//! `set_` and `.data =` free a tensor's memory under a DLPack export, so we hold its storage. Memory
+//! that is still in use when our call returns is also given an [`Anchor`].
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
@@ -13,6 +12,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple};
 use tensorweir::{Memory, Tensor};
 
+use super::anchor::Anchor;
 use super::{dtype_of, not_contiguous, not_on_host};
 use crate::errors::OrRaise;
 use crate::interpreter::Deferred;
@@ -21,6 +21,7 @@ struct Held {
     tensor: Py<PyAny>,
     storage: Py<PyAny>,
     address: usize,
+    anchor: OnceLock<Arc<Anchor>>,
 }
 
 /// The torch tensors behind some memory, for as long as the engine holds that memory.
@@ -32,14 +33,17 @@ impl Watched {
         self.0.iter().filter_map(Weak::upgrade)
     }
 
-    /// Has torch refuse to resize their storage, from now on.
-    pub(crate) fn lock(&self, py: Python<'_>) -> PyResult<()> {
-        static LOCK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        self.held().try_for_each(|held| {
-            LOCK.import(py, "tensorweir.torch", "_lock_storage")?
-                .call1((&held.get().storage,))
-                .map(drop)
-        })
+    /// Keeps their bytes in place for as long as the engine holds them.
+    pub(crate) fn anchor(&self, py: Python<'_>, for_good: bool) -> PyResult<()> {
+        for held in self.held() {
+            let Held { tensor, storage, anchor, .. } = held.get();
+            let made = Anchor::of(tensor.bind(py), storage.bind(py))?;
+            if for_good {
+                made.lock_for_good(py)?;
+            }
+            let _ = anchor.set(made);
+        }
+        Ok(())
     }
 
     /// Refuses tensors that are no longer where they were.
@@ -120,11 +124,16 @@ pub(super) fn export(tensor: &Bound<'_, PyAny>, watched: &mut Watched) -> PyResu
     {
         return Err(PyValueError::new_err("the tensor's storage has been freed or shrunk"));
     }
-    let held = Held { tensor: tensor.clone().unbind(), storage: storage.unbind(), address };
+    let held = Held {
+        tensor: tensor.clone().unbind(),
+        storage: storage.unbind(),
+        address,
+        anchor: OnceLock::new(),
+    };
     let owner = Arc::new(Deferred::new(Box::new(held)));
     watched.0.push(Arc::downgrade(&owner));
-    // SAFETY: the bytes lie inside the storage, which the owner holds. The ways in which a program
-    // can still free them are in this file's header and in the manual.
+    // SAFETY: the bytes lie inside the storage, which the owner holds, and anchors before the
+    // program can run on.
     let memory = unsafe { Memory::from_raw(address as _, len_bytes, true, owner) };
     Tensor::new(memory, shape, dtype).or_raise(py)
 }

@@ -113,6 +113,7 @@ pub(crate) struct Flight {
 
 impl Flight {
     /// A flight that cannot end before the returned hold is finished.
+    #[expect(clippy::new_ret_no_self, reason = "the hold is the only safe way to have it")]
     pub(crate) fn new(plan: Plan, note: Option<Note>, load: &Arc<Load>) -> Result<Hold> {
         load.add(plan.segments.len().max(1))?;
         let rest = |segment| Rest { segment: Arc::new(segment), cursor: Cursor::default() };
@@ -235,10 +236,9 @@ impl Flight {
             }
             return sending.finish(Ok(()));
         }
-        self.completion.fire();
+        self.completion.fire(|| self.load.remove(self.legs.len().max(1)));
         let _transports = std::mem::take(&mut self.crew.lock().transports);
         self.forget();
-        self.load.remove(self.legs.len().max(1));
     }
 }
 

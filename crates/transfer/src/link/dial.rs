@@ -22,6 +22,8 @@ use crate::identity::{EngineId, Origin};
 /// How long one address may stay silent while others are untried.
 const TURN: Duration = Duration::from_secs(1);
 
+const MAX_RETRIES: u32 = 8;
+
 pub(crate) fn unix_address(engine: EngineId) -> SockAddr {
     SockAddr::unix(format!("\0tensorweir-{engine}")).expect("the name is short")
 }
@@ -69,6 +71,7 @@ pub(crate) struct Dial {
     /// Why shared memory was not used, if both ends are on one host and allow it.
     pub(super) fallback: Option<String>,
     same_host: bool,
+    retries: u32,
     waited: Duration,
     timeout: Duration,
 }
@@ -104,6 +107,7 @@ impl Dial {
             kind: ErrorKind::PeerLost,
             fallback: None,
             same_host: true,
+            retries: 0,
             waited: Duration::ZERO,
             timeout,
         }
@@ -153,6 +157,12 @@ impl Dial {
             if error.kind() == ErrorKind::Resource { error.kind() } else { ErrorKind::PeerLost },
             error,
         );
+    }
+
+    /// Whether the route in use may have another try.
+    pub(super) fn retry(&mut self) -> bool {
+        self.retries += 1;
+        self.retries <= MAX_RETRIES
     }
 
     /// Gives up the route in use.

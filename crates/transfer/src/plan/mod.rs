@@ -62,9 +62,7 @@ pub(crate) struct Segment {
 
 impl Segment {
     fn new(Op { direction, handle, local, selection }: Op) -> Result<Self> {
-        if let Some(region) = &local.region {
-            region.check_open()?;
-        }
+        local.check_open()?;
         if direction == Direction::Write && !handle.is_writable() {
             return Err(Error::new(
                 ErrorKind::Access,

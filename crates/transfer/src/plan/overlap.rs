@@ -8,6 +8,7 @@ use tensorweir_memory::{Error, Result};
 
 use super::window::with_ranges;
 use super::{Pattern, Segment, Selection, Side};
+use crate::access::is_closed_here;
 use crate::identity::Space;
 
 pub(super) fn check(segments: &[Segment]) -> Result<()> {
@@ -142,7 +143,10 @@ fn check_tensors(segments: &[Segment]) -> Result<()> {
 /// Checks, span by span, tensors that share memory.
 fn check_cluster(segments: &[Segment], cluster: &[Use]) -> Result<()> {
     let mut spans = Vec::new();
-    for tensor in cluster {
+    // A closed handle fails by itself, and with a truer cause.
+    let is_stale =
+        |of: &&Use| of.side == Side::Remote && is_closed_here(&segments[of.segment].handle);
+    for tensor in cluster.iter().filter(|tensor| !is_stale(tensor)) {
         let selection = &segments[tensor.segment].selection;
         let pattern = selection.pattern(tensor.side, 0..selection.pieces());
         let place = |(offset, len): (u64, u64)| {

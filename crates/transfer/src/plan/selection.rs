@@ -94,7 +94,8 @@ impl Blocks {
     /// A side's indices and a bound on them, if its blocks can overlap only by being the same.
     pub(super) fn distinct_below(&self, side: Side) -> Option<(&[u64], u64)> {
         let Grid { stride, largest, .. } = self.grids[side as usize];
-        (stride >= self.size).then_some((self.indices.get(side as usize), largest? + 1))
+        (stride >= self.size)
+            .then_some((self.indices.get(side as usize), largest?.saturating_add(1)))
     }
 
     /// Has remote block `n` start at `n * stride_bytes + offset_bytes`.

@@ -4,7 +4,7 @@
 //! are pulled only while the window has room, from each leg in turn, so neither end holds more than
 //! a window of a plan and no transfer waits for the whole of another.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 
 use tensorweir_memory::{Bytes, Count, Error, ErrorKind, Lock, Result, Stores};
@@ -37,6 +37,34 @@ enum Asked {
     Notify(Option<Notice>),
 }
 
+/// Notices that have not been sent, in order. A flight has at most one, which is found at once.
+#[derive(Default)]
+struct Notices {
+    by_turn: BTreeMap<u64, Notice>,
+    turn_of: HashMap<usize, u64>,
+    next_turn: u64,
+}
+
+impl Notices {
+    fn key(flight: &Flight) -> usize {
+        std::ptr::from_ref(flight).addr()
+    }
+
+    fn push(&mut self, notice: Notice) {
+        self.next_turn += 1;
+        self.turn_of.insert(Self::key(&notice.hold.flight), self.next_turn);
+        self.by_turn.insert(self.next_turn, notice);
+    }
+
+    fn remove(&mut self, flight: &Flight) -> Option<Notice> {
+        self.by_turn.remove(&self.turn_of.remove(&Self::key(flight))?)
+    }
+
+    fn iter(&self) -> impl Iterator<Item = &Notice> {
+        self.by_turn.values()
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Asker {
     pub(crate) opened: Arc<OpenedHandles>,
@@ -45,7 +73,7 @@ pub(crate) struct Asker {
     /// Handles that are being opened, with the legs that wait for each.
     opening: HashMap<Handle, Vec<Leg>>,
     unsent_opens: VecDeque<Handle>,
-    notices: VecDeque<Notice>,
+    notices: Notices,
     legs: VecDeque<(Leg, Token)>,
     asked: VecDeque<Asked>,
     asked_bytes: usize,
@@ -84,7 +112,7 @@ impl Asker {
     }
 
     pub(crate) fn is_waiting(&self) -> bool {
-        !(self.asked.is_empty() && self.opening.is_empty() && self.notices.is_empty())
+        !(self.asked.is_empty() && self.opening.is_empty() && self.notices.by_turn.is_empty())
     }
 
     /// Opens a handle unless it is open. [`Event::Opened`] follows for `leg`.
@@ -100,6 +128,12 @@ impl Asker {
         waiting.extend(leg);
     }
 
+    /// Has the handles that are being opened asked for again. Nothing else can have been sent.
+    pub(super) fn restart(&mut self) {
+        self.asked.clear();
+        self.unsent_opens = self.opening.keys().cloned().collect();
+    }
+
     pub(crate) fn stream(&mut self, leg: Leg, token: Token) {
         self.legs.push_back((leg, token));
     }
@@ -112,7 +146,7 @@ impl Asker {
         if let Some(handle) = &notice.via {
             self.open(shared, handle, None);
         }
-        self.notices.push_back(notice);
+        self.notices.push(notice);
     }
 
     pub(super) fn poll_output(&mut self, shared: &mut Shared) -> bool {
@@ -133,10 +167,11 @@ impl Asker {
     }
 
     fn next_notice(&mut self, shared: &mut Shared) -> Option<Asked> {
-        if self.notices.front()?.via.as_ref().is_some_and(|via| self.opening.contains_key(via)) {
+        let first = self.notices.iter().next()?;
+        if first.via.as_ref().is_some_and(|via| self.opening.contains_key(via)) {
             return None;
         }
-        let notice = self.notices.pop_front()?;
+        let notice = self.notices.remove(&first.hold.flight.clone())?;
         let (channel, payload) = (notice.note.channel, notice.note.payload[..].into());
         shared.output.push(&Message::Notify { channel, payload });
         Some(Asked::Notify(Some(notice)))
@@ -196,13 +231,14 @@ impl Asker {
         error: &Error,
         chosen: impl Fn(&Notice) -> bool,
     ) {
-        for notice in std::mem::take(&mut self.notices) {
-            if chosen(&notice) {
-                shared.events.push(Event::Notice(notice, Err(error.clone())));
-            } else {
-                self.notices.push_back(notice);
-            }
-        }
+        let flights: Vec<_> = self
+            .notices
+            .iter()
+            .filter(|notice| chosen(notice))
+            .map(|notice| notice.hold.flight.clone())
+            .collect();
+        let removed = flights.iter().filter_map(|flight| self.notices.remove(flight));
+        shared.events.extend(removed.map(|notice| Event::Notice(notice, Err(error.clone()))));
     }
 
     /// The request that the next reply answers. One whose payload has not all gone has none yet.
@@ -283,7 +319,9 @@ impl Asker {
     pub(super) fn abort(&mut self, shared: &mut Shared, flight: &Flight, receiving: bool) {
         let Some(reason) = flight.stopped() else { return };
         let is_its = |other: &Arc<Flight>| std::ptr::eq(&**other, flight);
-        self.fail_notices(shared, reason, |notice| is_its(&notice.hold.flight));
+        shared.events.extend(
+            self.notices.remove(flight).map(|notice| Event::Notice(notice, Err(reason.clone()))),
+        );
         let count = self.asked.len();
         for (position, asked) in self.asked.iter_mut().enumerate() {
             let Asked::Chunk { chunk, direction, .. } = asked else { continue };

@@ -167,9 +167,15 @@ impl Session {
         session
     }
 
-    /// Starts the stream, or starts it again on another carrier if the peer has not said `Hello`.
-    pub(crate) fn greet(&mut self) {
-        assert!(!self.is_greeted());
+    /// Starts again on another carrier. Only before the peer is trusted, when nothing has moved.
+    pub(crate) fn restart(&mut self, nonce: Nonce) {
+        assert!(self.is_dialler && !self.is_trusted());
+        (self.hello.nonce, self.shared.nonces) = (nonce, [nonce; 2]);
+        self.asker.restart();
+        self.greet();
+    }
+
+    fn greet(&mut self) {
         self.stage = Stage::Preamble;
         self.shared.output = Encoder { bytes: PREAMBLE.to_vec(), offset: 0 };
         self.shared.output.push(&Message::Hello(self.hello));
@@ -334,7 +340,11 @@ impl Session {
             return if self.age < STRANGER_PATIENCE { Ok(()) } else { Err(violation("no proof")) };
         }
         // Every handle was refused. Hang up before the owner does, which could fail a new request.
-        if self.is_dialler && !self.is_trusted() && !self.asker.is_waiting() {
+        if self.is_dialler
+            && !self.is_trusted()
+            && !self.asker.is_waiting()
+            && self.age > STRANGER_PATIENCE / 10
+        {
             return Err(Error::new(ErrorKind::PeerLost, "it accepted no handle"));
         }
         if self.silence >= self.timeout {
