@@ -1,10 +1,11 @@
 //! The pool and its ledger, as their callers see them.
 
 use std::collections::BTreeMap;
+use std::os::fd::AsFd;
 use std::sync::Barrier;
 
 use tensorweir_memory::ledger::{self, Resource};
-use tensorweir_memory::{ErrorKind, Lock, Memory, pool};
+use tensorweir_memory::{ErrorKind, Lock, Memory, SharedFile, map_shared, pool};
 
 /// The pool and the ledger belong to the process, so these tests take turns.
 static TURN: Lock<()> = Lock::new(());
@@ -104,4 +105,24 @@ fn a_refusal_names_the_holder_and_takes_nothing() {
     assert!(refusal.to_string().contains("held by \"weights\": 4 MiB"), "{refusal}");
     granted.unwrap();
     assert_eq!(pool::allocate(usize::MAX, "all").unwrap_err().kind(), ErrorKind::Resource);
+}
+
+/// Each new slab first asks for reserved huge pages, and that `mmap` usually fails.
+#[test]
+fn making_slabs_never_unmaps_the_memory_of_another_thread() {
+    let _turn = TURN.lock();
+    std::thread::scope(|scope| {
+        let growing = scope.spawn(|| {
+            for _ in 0..2000 {
+                drop(pool::allocate(1, "slab").unwrap());
+                pool::trim();
+            }
+        });
+        while !growing.is_finished() {
+            let file = SharedFile::new("neighbour", 4096).unwrap();
+            let neighbours = [(); 8].map(|()| map_shared(file.as_fd()).unwrap());
+            neighbours[0].fill(7);
+            assert!(neighbours.iter().all(|memory| memory.to_vec() == [7; 4096]));
+        }
+    });
 }
