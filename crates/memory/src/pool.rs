@@ -35,6 +35,8 @@ struct Shelf {
     slab: Arc<Slab>,
     node: usize,
     free: RangeAllocator<usize>,
+    /// No free range is longer, so a full or fragmented slab is passed over without a search.
+    room_bytes: usize,
     /// The free part of the slab's claims: `pool_bytes`, and `small_page_bytes` if it has them.
     claims: Vec<Claim>,
     empty_since: Option<Instant>,
@@ -69,6 +71,7 @@ impl Drop for Allocation {
         let mut shelves = pool.shelves.lock();
         let shelf = shelves.get_mut(&self.slab_address).expect("only empty slabs are released");
         shelf.free.free_range(self.range.clone());
+        shelf.room_bytes = shelf.slab.len_bytes();
         for (whole, part) in shelf.claims.iter_mut().zip(self.claims.drain(..)) {
             whole.merge(part);
         }
@@ -83,7 +86,10 @@ impl Drop for Allocation {
 
 impl Shelf {
     fn take(&mut self, len_bytes: usize, holder: &Arc<str>) -> Option<Allocation> {
-        let range = self.free.allocate_range(len_bytes).ok()?;
+        let Ok(range) = self.free.allocate_range(len_bytes) else {
+            self.room_bytes = len_bytes - 1;
+            return None;
+        };
         self.empty_since = None;
         let claims = self.claims.iter_mut().map(|all| all.split(holder, len_bytes as u64));
         Some(Allocation { slab_address: self.slab.address(), range, claims: claims.collect() })
@@ -102,7 +108,7 @@ impl Pool {
         let mut fitting: Vec<_> = shelves
             .values_mut()
             .filter(|shelf| shelf.node == node && sizes.contains(&shelf.slab.len_bytes()))
-            .filter(|shelf| shelf.free.total_available() >= len_bytes)
+            .filter(|shelf| shelf.room_bytes >= len_bytes)
             .collect();
         fitting.sort_by_key(|shelf| shelf.slab.len_bytes());
         fitting.into_iter().find_map(|shelf| shelf.take(len_bytes, holder))
@@ -143,12 +149,22 @@ impl Pool {
             Ok(ledger::claim(resource, "cpu", holder, amount)?.split(&FREE.into(), amount))
         };
         let mut claims = vec![claim(Resource::PoolBytes)?];
+        if !huge {
+            claims.push(claim(Resource::SmallPageBytes)?);
+        }
         let slab = Slab::new(len_bytes, huge)?;
-        if slab.page_bytes() < pages::huge_bytes() {
+        if huge && slab.page_bytes() < pages::huge_bytes() {
             claims.push(claim(Resource::SmallPageBytes)?);
         }
         let free = RangeAllocator::new(0..len_bytes);
-        Ok(Shelf { slab: Arc::new(slab), node, free, claims, empty_since: None })
+        Ok(Shelf {
+            slab: Arc::new(slab),
+            node,
+            free,
+            room_bytes: len_bytes,
+            claims,
+            empty_since: None,
+        })
     }
 
     /// Attachments and unmapping run outside the lock on the shelves.

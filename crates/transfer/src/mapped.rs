@@ -20,9 +20,6 @@ use crate::protocol::{Opened, explain};
 
 /// Short enough to share evenly and to cancel at once; long enough to hide a system call.
 const CHUNK_BYTES: usize = 256 << 10;
-/// A transfer this small is over before a worker could wake.
-const INLINE_BYTES: u64 = 256 << 10;
-const INLINE_SPANS: usize = 1024;
 
 #[derive(Default)]
 struct Queue {
@@ -42,7 +39,7 @@ impl Mapped {
     }
 
     pub(crate) fn start(self: &Arc<Self>, leg: Leg, opened: &Arc<Opened>) {
-        if leg.flight.len_bytes <= INLINE_BYTES && leg.flight.spans <= INLINE_SPANS {
+        if leg.flight.is_small() {
             while let Some(chunk) = leg.pull(CHUNK_BYTES) {
                 self.carry(chunk, opened);
             }

@@ -6,10 +6,10 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tensorweir_memory::fork::ForkGuard;
-use tensorweir_memory::wait::{Deadline, GaveUp};
+use tensorweir_memory::wait::{Deadline, GaveUp, SPIN};
 use tensorweir_memory::{Error, ErrorKind, Result};
 
 use crate::engine::{forked, interrupted};
@@ -65,11 +65,12 @@ pub struct Transfer {
     flight: ForkGuard<Arc<Flight>>,
     /// Whether the caller knows how it ended, or ended it.
     seen: AtomicBool,
+    polled: AtomicBool,
 }
 
 impl Transfer {
     pub(crate) fn new(flight: Arc<Flight>) -> Self {
-        Self { flight: ForkGuard::new(flight), seen: AtomicBool::new(false) }
+        Self { flight: ForkGuard::new(flight), seen: false.into(), polled: false.into() }
     }
 
     fn flight(&self) -> Result<&Arc<Flight>> {
@@ -139,6 +140,10 @@ impl Future for &Transfer {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
         let flight = self.flight()?;
+        // A small transfer is usually over sooner than two threads can be woken to tell us so.
+        if !self.is_done() && flight.is_small() && !self.polled.swap(true, Relaxed) {
+            flight.help(Some(Instant::now() + SPIN));
+        }
         flight.completion.wake_when_fired(context.waker());
         let Some(outcome) = flight.outcome() else { return Poll::Pending };
         self.seen.store(true, Relaxed);

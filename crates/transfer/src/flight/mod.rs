@@ -23,6 +23,9 @@ use crate::limits::MAX_IN_FLIGHT;
 use crate::plan::{Cursor, Extent, Plan, Segment, Side, Window};
 use crate::{Handle, Path};
 
+const SMALL_BYTES: u64 = 256 << 10;
+const SMALL_SPANS: usize = 1024;
+
 /// A way for chunks to travel.
 pub(crate) trait Transport: Send + Sync {
     /// Ends this flight's chunks and notices as soon as each can be quiet.
@@ -98,7 +101,7 @@ struct Crew {
 pub(crate) struct Flight {
     pub(crate) completion: Completion,
     pub(crate) len_bytes: u64,
-    pub(crate) spans: usize,
+    spans: usize,
     legs: Vec<Lock<Option<Rest>>>,
     crew: Lock<Crew>,
     /// The length of `crew.transports`, for waiters to watch.
@@ -199,26 +202,39 @@ impl Flight {
         }
     }
 
-    /// Waits for the end, doing the transports' work on this thread while they have any.
+    /// Whether it would be over before another thread could wake to do it.
+    pub(crate) fn is_small(&self) -> bool {
+        self.len_bytes <= SMALL_BYTES && self.spans <= SMALL_SPANS
+    }
+
+    /// Does the transports' work on this thread until they have none, the flight is over, or the
+    /// time is up. Returns how many transports it had, if they ran out of work.
+    pub(crate) fn help(&self, until: Option<Instant>) -> Option<usize> {
+        let crew = self.crew.lock().transports.clone();
+        crew.iter().for_each(|transport| transport.attend());
+        let spun = wait::spin(&mut Deadline::at(until), || {
+            let moved = crew.iter().fold(false, |moved, transport| moved | transport.help());
+            match (self.has_news(crew.len()), moved) {
+                (true, _) => Step::Done,
+                (_, true) => Step::Progress,
+                _ => Step::Idle,
+            }
+        });
+        crew.iter().for_each(|transport| transport.leave());
+        (spun == Ok(false)).then_some(crew.len())
+    }
+
+    fn has_news(&self, crew_size: usize) -> bool {
+        self.completion.has_fired() || self.crew_size.load(Acquire) != crew_size
+    }
+
+    /// Waits for the end, helping while there is work.
     pub(crate) fn wait(&self, deadline: &mut Deadline) -> Result<(), GaveUp> {
         while !self.completion.has_fired() {
             // An interrupt runs the caller's code, so it is asked for only while we attend nothing.
             let now = Instant::now();
-            let slice = &mut Deadline::at(deadline.check(now)?.map(|left| now + left));
-            let crew = self.crew.lock().transports.clone();
-            let news = || self.completion.has_fired() || self.crew_size.load(Acquire) != crew.len();
-            crew.iter().for_each(|transport| transport.attend());
-            let spun = wait::spin(slice, || {
-                let moved = crew.iter().fold(false, |moved, transport| moved | transport.help());
-                match (news(), moved) {
-                    (true, _) => Step::Done,
-                    (_, true) => Step::Progress,
-                    _ => Step::Idle,
-                }
-            });
-            crew.iter().for_each(|transport| transport.leave());
-            if spun == Ok(false) {
-                self.completion.signal().sleep(deadline, news)?;
+            if let Some(crew_size) = self.help(deadline.check(now)?.map(|left| now + left)) {
+                self.completion.signal().sleep(deadline, || self.has_news(crew_size))?;
             }
         }
         Ok(())
