@@ -60,9 +60,9 @@ class Cell:
         theirs = [medians[name] for name in _RIVALS[rival] if name in medians]
         return min(theirs) / medians["tensorweir"] if theirs and "tensorweir" in medians else None
 
-    def met(self) -> bool | None:
+    def met(self, nixl: str = "best_nixl") -> bool | None:
         """None if that depends on a contender that did not run."""
-        bars = [(self.speedup("best_nixl"), self.target.nixl)]
+        bars = [(self.speedup(nixl), self.target.nixl)]
         if self.target.bare:
             bars.append((self.speedup("bare"), self.target.bare))
         if any(speedup is not None and speedup >= bar for speedup, bar in bars):
@@ -102,7 +102,7 @@ class Report:
         parts += [f"{name} is absent: {reason}" for name, reason in self.absent.items()]
         verdicts = [cell.met() for cell in self.cells] + [cost.met() for cost in self.costs]
         met, missed, unknown = (verdicts.count(verdict) for verdict in _VERDICTS)
-        parts.append(f"Targets: {met} met, {missed} missed, {unknown} not judged.")
+        parts.append(f"Against the best NIXL: {met} met, {missed} missed, {unknown} not judged.")
         return "\n\n".join(parts)
 
     def json(self) -> dict[str, Any]:
@@ -115,7 +115,7 @@ class Report:
                 "medians": {name: cell.median(name) for name in cell.seconds},
                 "speedup": {name: cell.speedup(name) for name in _RIVALS},
                 "target": cell.target._asdict(),
-                "met": cell.met(),
+                "met": {name: cell.met(name) for name in ("nixl", "best_nixl")},
                 "seconds": cell.seconds,
             }
             for cell in self.cells
@@ -126,7 +126,7 @@ class Report:
     def _speeds(self) -> str:
         names = [name for name in self.contenders if any(name in c.seconds for c in self.cells)]
         ratios = ["vs nixl", "vs best nixl", "vs bare"]
-        header = ["setting", "shape", "", "unit", *names, *ratios, "target", ""]
+        header = ["setting", "shape", "", "unit", *names, *ratios, "target", "nixl", "best"]
         rows = [
             [
                 *(cell.setting, cell.shape.label, cell.direction, cell.unit),
@@ -134,7 +134,7 @@ class Report:
                 _figure("{:.2f}x", cell.speedup("nixl")),
                 _figure("{:.2f}x", cell.speedup("best_nixl")),
                 _figure("{:.0%}", cell.speedup("bare")),
-                *(str(cell.target), _VERDICTS[cell.met()]),
+                *(str(cell.target), _VERDICTS[cell.met("nixl")], _VERDICTS[cell.met()]),
             ]
             for cell in self.cells
         ]

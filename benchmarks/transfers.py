@@ -10,8 +10,9 @@ settings:
   tcp     loopback TCP; all tensors are from torch.empty (bare: one socket)
 
 `nixl` has UCX's defaults and `nixl-tuned` the fastest options that we found; each target is judged
-against the faster of the two. `unregistered` is Tensorweir with a plain tensor as the local side.
-The shape `footprint` measures Tensorweir's memory for a peer, idle CPU and planning time.
+against `nixl`, and against the faster of the two. `unregistered` is Tensorweir with a plain tensor
+as the local side. The shape `footprint` measures Tensorweir's memory for a peer, idle CPU and
+planning time.
 """
 
 import argparse
