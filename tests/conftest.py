@@ -5,13 +5,20 @@ import pytest
 from harness import WAYS, Child, ip
 
 
+@pytest.fixture(scope="session")
+def bytecode_cache(tmp_path_factory):
+    """Spares each child compiling numpy, where that was installed without bytecode."""
+    directory = tmp_path_factory.mktemp("bytecode")
+    return {"PYTHONPYCACHEPREFIX": str(directory), "PYTHONDONTWRITEBYTECODE": ""}
+
+
 @pytest.fixture
-def spawn():
+def spawn(bytecode_cache):
     """Starts children that end with the test."""
     children = []
 
-    def start(**options):
-        children.append(Child(**options))
+    def start(env=(), **options):
+        children.append(Child(env=bytecode_cache | dict(env), **options))
         return children[-1]
 
     yield start

@@ -6,6 +6,7 @@ in the child between calls is kept on `here`.
 """
 
 import contextlib
+import dis
 import importlib
 import io
 import logging
@@ -46,7 +47,8 @@ logged = []
 
 def _global_names(code):
     inner = (_global_names(item) for item in code.co_consts if isinstance(item, CodeType))
-    return set(code.co_names).union(*inner)
+    own = {op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"}
+    return own.union(*inner)
 
 
 def _rebuild(code, scope, defaults, cells):
@@ -184,8 +186,8 @@ class Child:
     def contents(self):
         return self(lambda: here.tensor)
 
-    def payloads(self, timeout=0):
-        return self(lambda: [note.payload for note in here.engine.notifications(timeout)])
+    def payloads(self, least=0):
+        return self(lambda: [note.payload for note in receive(here.engine, least)])
 
 
 @dataclass(frozen=True)
@@ -221,6 +223,16 @@ def read(engine, handle):
     result = np.zeros(handle.shape, handle.dtype)
     engine.read(handle, result).wait(PATIENCE_S)
     return result
+
+
+def receive(engine, least):
+    """Waits for this many notifications, and returns all that have arrived."""
+    notes = engine.notifications(0)
+    while len(notes) < least:
+        more = engine.notifications(PATIENCE_S)
+        assert more, f"only {len(notes)} of {least} notifications arrived"
+        notes += more
+    return notes
 
 
 BACKLOG_BYTES = 16 * MIB

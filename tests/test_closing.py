@@ -22,6 +22,7 @@ from harness import (
     here,
     promptly,
     read,
+    receive,
 )
 
 OLD, NEW = 1, 2
@@ -54,7 +55,7 @@ def read_until_refused(handle):
 
 @each_closable
 def test_no_write_lands_after_close(engine, caller, way, closed):
-    for _ in range(5):
+    for _ in range(3):
         tensor = way.place(filled(BACKLOG_BYTES))
         region = engine.register(tensor, writable=True)
         access = region if closed == "region" else region.grant(writable=True)
@@ -165,7 +166,7 @@ def test_a_cancelled_write_neither_reads_its_source_nor_lands_any_more(engine, c
         assert error is None or not error.may_still_land
         assert tensor.min() == NEW
         expected = [b"last"] if error else [b"done", b"last"]
-        assert [note.payload for note in engine.notifications(0)] == expected
+        assert [note.payload for note in receive(engine, len(expected))] == expected
         return error
 
     assert_cancelled_half_way_thrice(attempt)

@@ -21,6 +21,7 @@ from harness import (
     here,
     promptly,
     read,
+    receive,
 )
 
 CYCLES = 10_000
@@ -168,7 +169,7 @@ def test_64_engines_start_together_and_leave_no_files(spawn, engine, way, tmp_pa
     directories = dict.fromkeys(["HOME", "TMPDIR", "XDG_RUNTIME_DIR"], str(tmp_path))
     assert spawn(env=directories, cwd=tmp_path)(start_64) == [0] * 64
     assert tensor.tolist() == list(range(1, 65))
-    ids = {note.peer.id for note in engine.notifications(0)}
+    ids = {note.peer.id for note in receive(engine, 64)}
     assert len(ids) == 64
     assert list(tmp_path.iterdir()) == []
     names = Path("/proc/net/unix").read_text() + " ".join(os.listdir("/dev/shm"))

@@ -52,6 +52,11 @@ def heal(owner):
     owner(ip, f"address add {OWNER_IP}/24 dev wire")
 
 
+def has_unacknowledged_bytes(host):
+    sockets = Path(f"/proc/{host.pid}/net/tcp").read_text().splitlines()[1:]
+    return any(int(line.split()[4].split(":")[0], 16) for line in sockets)
+
+
 def fetch(handle):
     """The path and the bytes of a read."""
     local = filled(handle.nbytes)
@@ -150,7 +155,7 @@ def test_a_large_transfer_is_shared_by_several_streams_that_are_one_peer(spawn):
     before = caller(footprint)["descriptors"]
     for seed in range(3):
         assert caller(round_trip, seed)
-        assert owner.payloads() == [b"once"]
+        assert owner.payloads(1) == [b"once"]
     assert caller(footprint)["descriptors"] == before + 4
     caller.kill()
     assert owner(lambda: [peer.pid for peer in here.engine.lost_peers()]) == [caller.pid]
@@ -193,21 +198,21 @@ def test_a_first_connection_into_a_partition_does_not_poison_later_ones(hosts):
     assert caller(fetch, handle) == ("tcp", noise(KIB).tobytes())
 
 
-def test_an_owner_learns_that_an_idle_peer_is_cut_off(hosts):
+@pytest.mark.parametrize("unanswered", [False, True], ids=["idle", "with bytes unanswered"])
+def test_an_owner_learns_that_a_peer_is_cut_off(hosts, unanswered):
     owner, caller = hosts
     handle = owner.open_engine(TCP, host=OWNER_IP, timeout=1).share(filled(KIB))
     caller.open_engine(TCP)(fetch, handle)
+    eventually(lambda: not has_unacknowledged_bytes(owner))
     caller(ip, f"address delete {CALLER_IP}/24 dev wire")
+    if unanswered:
+        owner(lambda: here.region.close())  # Sends the caller a recall.
     assert owner(lambda: [peer.pid for peer in here.engine.lost_peers()]) == [caller.pid]
 
 
 def test_a_write_left_in_a_partition_never_lands_over_a_later_one(hosts):
     def write(value):
         return failure(here.engine.write(handle, filled(KIB, value)))
-
-    def has_unsent_bytes():
-        sockets = Path(f"/proc/{caller.pid}/net/tcp").read_text().splitlines()[1:]
-        return any(int(line.split()[4].split(":")[0], 16) for line in sockets)
 
     owner, caller = hosts
     handle = owner.open_engine(TCP, host=OWNER_IP).share(filled(KIB))
@@ -216,5 +221,5 @@ def test_a_write_left_in_a_partition_never_lands_over_a_later_one(hosts):
     assert caller(write, 2).may_still_land
     heal(owner)
     assert caller(write, 3) is None
-    eventually(lambda: not has_unsent_bytes())
+    eventually(lambda: not has_unacknowledged_bytes(caller))
     assert (owner.contents() == 3).all()

@@ -10,16 +10,16 @@ MAX_NOTIFICATION_BYTES, MAX_QUEUED, MAX_QUEUED_BYTES = MIB, 262_144, 64 * MIB
 
 
 def test_a_write_is_notified_once_and_only_after_its_bytes(engine, owner):
-    def receive():
+    def look():
         (note,) = here.engine.notifications(PATIENCE_S)
         return note.payload, set(here.tensor[::-4093].tolist())
 
     handle = owner.share(filled(16 * MIB))
     for value in range(1, 21):
-        owner.start(receive)
+        owner.start(look)
         engine.write(handle, filled(16 * MIB, value), notify=bytes([value])).wait()
         assert owner.result() == (bytes([value]), {value})
-    assert owner.payloads(0.1) == []
+    assert owner(lambda: here.engine.notifications(0.1)) == []
 
 
 def test_an_owner_may_refill_its_tensor_once_a_read_is_notified(engine, owner):
@@ -41,7 +41,7 @@ def test_notifications_arrive_once_and_in_order(engine, owner):
     payloads = [str(number).encode() * (number % 50) for number in range(5000)]
     for transfer in [engine.notify(handle, payload) for payload in payloads]:
         transfer.wait()
-    assert owner.payloads() == payloads
+    assert owner.payloads(len(payloads)) == payloads
     assert owner.payloads() == []
 
 
@@ -78,7 +78,7 @@ def test_a_notification_beyond_the_size_limit_is_refused_before_any_byte_moves(e
         with pytest.raises(ValueError, match="limit of 1,048,576"):
             engine.write(handle, filled(8, 1), notify=payload)
     engine.notify(handle, largest).wait()
-    assert owner.payloads() == [largest]
+    assert owner.payloads(1) == [largest]
     assert not owner.contents().any()
 
 
@@ -96,7 +96,7 @@ def test_a_full_queue_refuses_notifications_until_it_is_emptied(engine, owner, c
     assert read(engine, handle).all()
     assert owner(lambda: len(here.engine.notifications(0))) == count
     engine.notify(handle, b"room again").wait()
-    assert owner.payloads() == [b"room again"]
+    assert owner.payloads(1) == [b"room again"]
 
 
 @pytest.mark.parametrize("ending", ["closes", "exits", "is killed"])

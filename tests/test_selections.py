@@ -129,7 +129,7 @@ def test_empty_tensors_and_selections_succeed_and_notify(engine, owner, verb):
         transfer = getattr(engine, verb)(*arguments, notify=b"nothing")
         transfer.wait()
         assert transfer.nbytes == 0
-        assert owner.payloads(10) == [b"nothing"]
+        assert owner.payloads(1) == [b"nothing"]
     engine.submit([]).wait()
     assert (local == 2).all()
     assert (owner.contents() == 1).all()

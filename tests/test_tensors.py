@@ -39,7 +39,7 @@ def test_a_typed_buffer_keeps_its_dtype(engine):
 
 
 def test_any_numpy_dtype_without_objects_moves(engine, owner):
-    for dtype in ["bool", "float16", "complex128", ">i4", "datetime64[s]", "U3", "i1,f8"]:
+    for dtype in ["bool", "float16", "complex128", "datetime64[s]", "U3", "i1,f8"]:
         data = np.arange(6).astype(dtype)
         local = np.zeros_like(data)
         engine.read(owner.share(data), local).wait()

@@ -147,7 +147,7 @@ def test_a_batch_spans_owners_and_paths_and_notifies_each_owner_once(spawn):
     assert transfer.nbytes == 6 * MIB + KIB
     np.testing.assert_equal(local, [data[0], data[1], data[2][5 * KIB : 6 * KIB]])
     assert np.array_equal(tcp.contents(), data[3])
-    assert [owner.payloads(10) for owner in owners] == [[b"step 9"]] * 3
+    assert [owner.payloads(1) for owner in owners] == [[b"step 9"]] * 3
 
 
 def test_a_batch_of_which_one_part_fails_notifies_nobody(engine, owner):
@@ -156,7 +156,7 @@ def test_a_batch_of_which_one_part_fails_notifies_nobody(engine, owner):
     with pytest.raises(tw.AccessError, match="closed"):
         engine.submit([tw.Read(handle, filled(8)), tw.Read(closed, filled(8))], notify=b"no").wait()
     engine.notify(handle, b"yes").wait()
-    assert owner.payloads(10) == [b"yes"]
+    assert owner.payloads(1) == [b"yes"]
 
 
 @pytest.mark.parametrize("way", [MAPPED], ids=["mapped"])
@@ -188,7 +188,8 @@ def test_many_threads_share_one_engine(engine, owner):
 
     with ThreadPoolExecutor(len(handle)) as threads:
         list(threads.map(round_trips, range(len(handle))))
-    assert sorted(owner.payloads()) == [bytes([i, seed]) for i in range(15) for seed in range(30)]
+    sent = [bytes([index, seed]) for index in range(len(handle)) for seed in range(30)]
+    assert sorted(owner.payloads(len(sent))) == sent
 
 
 def test_a_peer_costs_at_most_4_mib_and_a_transfer_holds_no_copy(owner, caller, way):

@@ -105,7 +105,7 @@ def test_closing_an_engine_wakes_its_waiters(engine, stalled):
 def test_a_dropped_transfer_runs_on(engine, owner, stalled):
     engine.write(stalled, filled(MIB, 2), notify=b"landed")
     owner.resume()
-    assert owner.payloads(10) == [b"landed"]
+    assert owner.payloads(1) == [b"landed"]
     assert (owner.contents() == 2).all()
 
 
