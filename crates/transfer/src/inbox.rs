@@ -28,7 +28,7 @@ pub struct Notification {
 #[derive(Default)]
 pub(crate) struct Queues {
     channels: HashMap<u64, Vec<Notification>>,
-    /// Notifications queued or reserved, and their bytes.
+    /// Notifications on all channels, and their bytes.
     count: usize,
     len_bytes: usize,
     lost: VecDeque<Peer>,
@@ -57,24 +57,17 @@ pub(crate) struct Inbox {
 }
 
 impl Inbox {
-    /// Makes room for one notification, which must then be delivered.
-    pub(crate) fn reserve(&self, len_bytes: usize) -> bool {
+    /// Queues a notification if there is room. Nobody is woken before [`wake`](Self::wake).
+    pub(crate) fn push(&self, channel: u64, notification: Notification) -> bool {
         let mut queues = self.queues.lock();
-        let fits = queues.count < MAX_QUEUED_NOTIFICATIONS
-            && queues.len_bytes + len_bytes <= MAX_QUEUED_NOTIFICATION_BYTES;
+        let len_bytes = queues.len_bytes + notification.payload.len();
+        let fits =
+            queues.count < MAX_QUEUED_NOTIFICATIONS && len_bytes <= MAX_QUEUED_NOTIFICATION_BYTES;
         if fits {
-            queues.count += 1;
-            queues.len_bytes += len_bytes;
-        }
-        fits
-    }
-
-    /// Queues notifications in order. Nobody is woken before [`wake`](Self::wake).
-    pub(crate) fn deliver(&self, arrived: impl Iterator<Item = (u64, Notification)>) {
-        let mut queues = self.queues.lock();
-        for (channel, notification) in arrived {
+            (queues.count, queues.len_bytes) = (queues.count + 1, len_bytes);
             queues.channels.entry(channel).or_default().push(notification);
         }
+        fits
     }
 
     pub(crate) fn report_lost(&self, peer: Peer) {

@@ -75,15 +75,21 @@ pub(crate) enum Wanted {
     InputOrRoom,
 }
 
+/// The most that Linux takes for a keepalive time.
+const MAX_KEEPALIVE_S: u64 = 32_767;
+
 pub(crate) struct Tcp(Descriptor<Socket>);
 
 impl Tcp {
     pub(crate) fn new(socket: Descriptor<Socket>, timeout: Duration) -> io::Result<Self> {
         socket.set_tcp_nodelay(true)?;
         // The kernel finds a host that vanished while we were idle, with no thread of ours awake.
-        let seconds = |share: u64| Duration::from_secs((timeout.as_secs() / share).clamp(1, 3600));
+        let seconds =
+            |share: u64| Duration::from_secs((timeout.as_secs() / share).clamp(1, MAX_KEEPALIVE_S));
         let keepalive = TcpKeepalive::new().with_time(seconds(2)).with_interval(seconds(8));
         socket.set_tcp_keepalive(&keepalive.with_retries(4))?;
+        // Keepalive does not run while bytes are unacknowledged. Our own timer goes first.
+        socket.set_tcp_user_timeout(Some(seconds(1) + Duration::from_secs(1)))?;
         Ok(Self(socket))
     }
 }

@@ -203,7 +203,7 @@ impl Link {
         // Before the gates shut, so that a peer that finds one shut can tell why.
         live.pipeline.carrier.shut_down();
         live.session.close(error, peer_ended);
-        let delivered = live.session.server.deliver();
+        let has_queued = live.session.server.take_queued();
         drop(guard);
 
         let events = std::mem::take(&mut live.session.shared.events);
@@ -212,7 +212,7 @@ impl Link {
         self.close_lanes(error, was_trusted);
         self.core.peers.remove(self, was_trusted, &self.core.inbox);
         if was_trusted || !self.is_extra_lane() {
-            self.run(events, delivered);
+            self.run(events, has_queued);
         }
     }
 }

@@ -116,7 +116,7 @@ impl Link {
         if !self.is_trusted() && live.session.is_trusted() {
             self.trusted.store(true, Relaxed);
         }
-        let delivered = live.session.server.deliver();
+        let has_queued = live.session.server.take_queued();
         let needs_worker = self.arm(live);
         if live.session.is_waiting() && !std::mem::replace(&mut live.watched, true) {
             live.session.start_waiting();
@@ -127,7 +127,7 @@ impl Link {
         if needs_worker {
             self.hand_to_worker();
         }
-        self.run(events, delivered);
+        self.run(events, has_queued);
         matches!(result, Ok(true))
     }
 
@@ -158,8 +158,8 @@ impl Link {
         }
     }
 
-    fn run(&self, events: Vec<Event>, delivered: bool) {
-        if delivered {
+    fn run(&self, events: Vec<Event>, has_queued: bool) {
+        if has_queued {
             self.core.inbox.wake();
         }
         for event in events {

@@ -60,9 +60,9 @@ pub(crate) struct Server {
     receiving: Option<Result<Token, Refusal>>,
     /// The last read served, whose payload may be outbound.
     sending: Option<Token>,
-    /// Notifications that have room in the inbox, held until their `Done` has had its chance to go:
-    /// a user who exits on seeing one must not fail its sender.
-    arrived: Vec<(u64, Notification)>,
+    /// Whether a notification was queued. Its reader is woken only after its `Done` has had its
+    /// chance to go, so that a user who exits on seeing it does not fail its sender.
+    has_queued: bool,
 }
 
 impl Server {
@@ -80,7 +80,7 @@ impl Server {
             owed_listed: 0,
             receiving: None,
             sending: None,
-            arrived: Vec::new(),
+            has_queued: false,
         }
     }
 
@@ -102,13 +102,9 @@ impl Server {
         self.admitted = true;
     }
 
-    /// Puts arrived notifications in the inbox, and says whether there were any.
-    pub(crate) fn deliver(&mut self) -> bool {
-        let any = !self.arrived.is_empty();
-        if any {
-            self.services.inbox.deliver(self.arrived.drain(..));
-        }
-        any
+    /// Whether a notification has been queued since the last call.
+    pub(crate) fn take_queued(&mut self) -> bool {
+        std::mem::take(&mut self.has_queued)
     }
 
     fn held(&self, token: Token) -> Result<&Held, Refusal> {
@@ -229,11 +225,9 @@ impl Server {
         if payload.len() > MAX_NOTIFICATION_BYTES {
             return Err(violation("a notification beyond the limit"));
         }
-        let has_room = self.services.inbox.reserve(payload.len());
-        if has_room {
-            let peer = shared.peer.clone().expect("the peer has said hello");
-            self.arrived.push((channel, Notification { peer, payload }));
-        }
+        let peer = shared.peer.clone().expect("the peer has said hello");
+        let has_room = self.services.inbox.push(channel, Notification { peer, payload });
+        self.has_queued |= has_room;
         self.owed.push_back(Owed::Outcome(if has_room { Ok(()) } else { Err(Refusal::InboxFull) }));
         Ok(())
     }

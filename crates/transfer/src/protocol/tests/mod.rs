@@ -96,7 +96,6 @@ impl End {
         let (mut session, mut pipeline) = (self.session.lock(), self.pipeline.lock());
         let came = pipeline.receive(&mut session);
         let moved = came.and_then(|came| Ok(came | pipeline.send(&mut session)?));
-        session.server.deliver();
         drop(session);
         match moved {
             Ok(moved) => Ok(moved | self.run_events()),
