@@ -1,13 +1,14 @@
 //! The floor of Tensorweir: counted memory, and the threads and kernels that move it.
 //!
-//! Programs use these items through the `tensorweir` crate. All `unsafe` code that touches
-//! memory lives here, in `fork`, `kernel`, `mapping`, `memory`, `pages` and `spans`.
+//! Programs use these items through the `tensorweir` crate. All of the engine's `unsafe` code lives
+//! here, in the modules that allow it.
 
 mod completion;
 mod error;
 pub mod fork;
 mod kernel;
 pub mod ledger;
+pub mod lifeline;
 mod lock;
 mod mapping;
 mod memory;

@@ -272,6 +272,7 @@ impl Engine {
             segments().for_each(|(segment, leg)| route(core, &leg, &segment.handle));
         }
         starting.finish(ready.clone());
+        flight.help_if_tiny();
         ready.map(|()| Transfer::new(flight))
     }
 }

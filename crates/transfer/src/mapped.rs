@@ -18,7 +18,7 @@ use crate::plan::{Direction, Side};
 use crate::protocol::wire::Refusal;
 use crate::protocol::{Opened, explain};
 
-/// Short enough to share evenly and to cancel at once; long enough to hide a system call.
+/// Short enough to share evenly and to cancel at once; long enough to hide the cost of a chunk.
 const CHUNK_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
@@ -86,7 +86,7 @@ impl Mapped {
         let mapping = opened.mapping.as_ref().expect("only mapped handles are routed here");
         let was_open = copy(&chunk, mapping);
         // A dead owner's memory can still be read and written, to no purpose.
-        let result = match (mapping.gate.is_peer_gone(), was_open) {
+        let result = match (mapping.gate.is_owner_gone(), was_open) {
             (false, true) => Ok(()),
             (false, false) => Err(explain(Refusal::Closed, &Peer::owner_of(&chunk.segment.handle))),
             (true, _) => self.owner_gone(),

@@ -14,7 +14,7 @@ use std::time::Duration;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use tensorweir_memory::fork::{Descriptor, PerProcess};
-use tensorweir_memory::{Error, Lock, Result, workers};
+use tensorweir_memory::{Error, Lock, Result, lifeline, workers};
 
 /// The time between two ticks. Timeouts count ticks, so time for which this process was itself
 /// stopped is not held against a peer.
@@ -109,6 +109,7 @@ impl Reactor {
     }
 
     fn run(&self) {
+        lifeline::hold();
         let mut buffer = [MaybeUninit::uninit(); 64];
         loop {
             let Ok((events, _)) = epoll::wait(&self.epoll, &mut buffer, None) else { continue };

@@ -12,7 +12,7 @@ use std::fmt;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tensorweir_memory::wait::{self, Deadline, GaveUp, Signal, Step};
 use tensorweir_memory::{
@@ -25,6 +25,8 @@ use crate::{Handle, Path};
 
 const SMALL_BYTES: u64 = 256 << 10;
 const SMALL_SPANS: usize = 1024;
+const TINY_BYTES: u64 = 32 << 10;
+const TINY_TIME: Duration = Duration::from_micros(5);
 
 /// A way for chunks to travel.
 pub(crate) trait Transport: Send + Sync {
@@ -222,6 +224,15 @@ impl Flight {
         });
         crew.iter().for_each(|transport| transport.leave());
         (spun == Ok(false)).then_some(crew.len())
+    }
+
+    /// Sees a tiny transfer on this host through, if its peer is awake. That takes less time than
+    /// the peer would spend on waking another thread of ours.
+    pub(crate) fn help_if_tiny(&self) {
+        let is_tiny = self.len_bytes <= TINY_BYTES && self.is_small();
+        if is_tiny && !self.completion.has_fired() && self.paths().eq([Path::Shm]) {
+            self.help(Some(Instant::now() + TINY_TIME));
+        }
     }
 
     fn has_news(&self, crew_size: usize) -> bool {

@@ -9,8 +9,6 @@ use std::collections::HashMap;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, fence};
 use std::sync::{Arc, OnceLock, Weak};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -21,14 +19,14 @@ use rustix::net::{
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
 use tensorweir_memory::fork::Descriptor;
-use tensorweir_memory::{Lock, Memory, SharedFile, Slab, map_shared, warn_once};
+use tensorweir_memory::{Lock, Memory, SharedFile, Slab, lifeline, map_shared, warn_once};
 
-use super::ring;
+use super::{Gate, ring};
 use crate::limits::MAX_OPEN_HANDLES;
 use crate::protocol::wire::{Place, Token};
 use crate::reactor;
 
-const GATES_AT: usize = ring::END;
+pub(super) const GATES_AT: usize = ring::END;
 pub(super) const SHARED_BYTES: usize = GATES_AT + MAX_OPEN_HANDLES * size_of::<u64>();
 /// Slabs in one packet.
 const BATCH: usize = 32;
@@ -40,6 +38,8 @@ enum Packet {
     Bell,
     /// Comes with the shared file.
     Rings,
+    /// Comes with the owner's [`lifeline`].
+    Lifeline,
     /// Comes with these slabs' files.
     Slabs(Vec<u64>),
     /// These slabs have left the pool; unmap them, or their memory stays committed.
@@ -60,6 +60,7 @@ pub(crate) struct Bridge {
     key: u64,
     lent: Lock<Lent>,
     borrowed: Lock<HashMap<u64, Memory>>,
+    pub(super) lifeline: OnceLock<Memory>,
 }
 
 /// Attached to a slab that the peer has mapped.
@@ -79,7 +80,14 @@ impl Drop for Loan {
 impl Bridge {
     pub(super) fn accepted(socket: Descriptor<Socket>) -> Arc<Self> {
         let (shared, key) = (OnceLock::new(), reactor::next_key());
-        Arc::new(Self { socket, shared, key, lent: Lock::default(), borrowed: Lock::default() })
+        Arc::new(Self {
+            socket,
+            shared,
+            key,
+            lent: Lock::default(),
+            borrowed: Lock::default(),
+            lifeline: OnceLock::new(),
+        })
     }
 
     pub(super) fn dialled(socket: Descriptor<Socket>) -> io::Result<Arc<Self>> {
@@ -156,6 +164,11 @@ impl Bridge {
                     return Err(io::Error::other("its shared memory is not a pair of rings"));
                 }
             }
+            Packet::Lifeline => {
+                if let Some(Ok(mapped)) = files.first().map(|file| map_shared(file.as_fd())) {
+                    let _ = self.lifeline.set(mapped);
+                }
+            }
             // A slab that cannot be mapped is reported when a handle needs it.
             Packet::Slabs(ids) => {
                 let map = |(id, file): (u64, OwnedFd)| Some((id, map_shared(file.as_fd()).ok()?));
@@ -191,6 +204,10 @@ impl Bridge {
         let mut lent = self.lent.lock();
         let new: Vec<_> =
             slabs.values().filter(|slab| !lent.slabs.contains_key(&slab.id())).collect();
+        if let (true, Some(lifeline)) = (lent.slabs.is_empty() && !new.is_empty(), lifeline::file())
+        {
+            let _ = self.send(&Packet::Lifeline, &[lifeline]);
+        }
         for batch in new.chunks(BATCH) {
             let (ids, files): (_, Vec<_>) =
                 batch.iter().map(|slab| (slab.id(), slab.as_fd())).unzip();
@@ -238,23 +255,9 @@ impl Bridge {
     }
 
     /// Whether the peer has died or closed the connection.
-    fn is_closed(&self) -> bool {
+    pub(super) fn is_closed(&self) -> bool {
         let mut polled = [PollFd::new(&self.socket, PollFlags::RDHUP)];
         rustix::io::retry_on_intr(|| poll(&mut polled, Some(&Timespec::default()))) == Ok(1)
-    }
-
-    fn gate_word(&self, slot: u32) -> &AtomicU64 {
-        let shared = self.shared().expect("tokens travel through the rings");
-        shared.word(GATES_AT + slot as usize * size_of::<u64>())
-    }
-
-    pub(crate) fn gate(self: &Arc<Self>, token: Token) -> Gate {
-        Gate { bridge: self.clone(), token }
-    }
-
-    /// Whether no writer is inside this slot's gate.
-    pub(crate) fn is_clear(&self, slot: u32) -> bool {
-        self.gate_word(slot).load(Acquire) as u32 == 0
     }
 }
 
@@ -270,75 +273,4 @@ impl Drop for Bridge {
 pub(crate) struct Mapping {
     pub(crate) memories: Arc<[Memory]>,
     pub(crate) gate: Gate,
-}
-
-/// The shared word through which an owner takes a mapped handle back.
-///
-/// ```text
-///  63            32 31             0
-/// |   generation   | writers inside |
-/// ```
-///
-/// A writer enters only while the generation is its token's, and the owner changes the generation
-/// and then waits for no writers. A reader never enters: it checks the generation after its copy,
-/// so a stopped reader cannot hold up `close`.
-#[derive(Clone)]
-pub(crate) struct Gate {
-    bridge: Arc<Bridge>,
-    token: Token,
-}
-
-impl Gate {
-    fn word(&self) -> &AtomicU64 {
-        self.bridge.gate_word(self.token.slot)
-    }
-
-    fn admits(&self, word: u64) -> bool {
-        (word >> 32) as u32 == self.token.generation
-    }
-
-    /// For the owner, on a slot that is clear.
-    pub(crate) fn open(&self) {
-        self.word().store(u64::from(self.token.generation) << 32, Release);
-    }
-
-    /// For the owner, once. Its later stores are ordered after this.
-    pub(crate) fn shut(&self) {
-        self.word().fetch_add(1 << 32, SeqCst);
-        fence(SeqCst);
-    }
-
-    /// For the owner, after `shut`. A later generation means that the slot was seen clear.
-    pub(crate) fn has_writers(&self) -> bool {
-        let word = self.word().load(Acquire);
-        let is_ours = (word >> 32) as u32 == self.token.generation.wrapping_add(1);
-        is_ours && word as u32 != 0 && !self.bridge.is_closed()
-    }
-
-    pub(crate) fn is_peer_gone(&self) -> bool {
-        self.bridge.is_closed()
-    }
-
-    fn is_open(&self) -> bool {
-        self.admits(self.word().load(Acquire))
-    }
-
-    /// Runs a copy from the mapping. True if the gate was open throughout.
-    pub(crate) fn read(&self, copy: impl FnOnce()) -> bool {
-        self.is_open() && {
-            copy();
-            fence(Acquire);
-            self.is_open()
-        }
-    }
-
-    /// Runs a copy into the mapping, and keeps `close` from returning meanwhile. False if shut.
-    pub(crate) fn write(&self, copy: impl FnOnce()) -> bool {
-        let enter = |word| self.admits(word).then_some(word + 1);
-        self.word().fetch_update(AcqRel, Acquire, enter).is_ok() && {
-            copy();
-            self.word().fetch_sub(1, Release);
-            true
-        }
-    }
 }

@@ -8,6 +8,7 @@
 mod bridge;
 pub(crate) mod carrier;
 pub(crate) mod dial;
+mod gate;
 mod lifecycle;
 mod pipeline;
 mod ring;
@@ -18,10 +19,11 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, MutexGuard, OnceLock, Weak};
 
-pub(crate) use bridge::{Bridge, Gate, Mapping};
+pub(crate) use bridge::{Bridge, Mapping};
 pub(crate) use carrier::Carrier;
 use carrier::Wanted;
 use dial::Dial;
+pub(crate) use gate::Gate;
 pub(crate) use pipeline::{Broken, Pipeline};
 use rustix::event::epoll::EventFlags;
 use tensorweir_memory::ledger::Claim;
