@@ -107,7 +107,11 @@ impl Link {
 
     pub(super) fn register(&self, live: &mut Live) -> Result<(), Broken> {
         live.armed = EventFlags::empty();
-        self.core.reactor.add(self.key, live.pipeline.carrier.fd(), self.arc()).map_err(Broken::Io)
+        self.core
+            .reactor
+            .add(self.key, live.pipeline.carrier.fd(), self.arc())
+            .map_err(Broken::Io)?;
+        live.send().map(drop)
     }
 
     /// Closes it, and fails its work with an error that names the peer and this cause.

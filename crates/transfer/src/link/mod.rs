@@ -2,7 +2,7 @@
 //!
 //! A link has no thread of its own. Whoever *attends* it polls it: a waiter, or a worker while there
 //! is traffic. When the last attendant leaves, the link is armed, and the reactor takes the next
-//! event. Every change goes through [`Link::change`], which ends by sending what it can and arming
+//! event. Every change goes through [`Link::change`], which ends by sending what is new and arming
 //! if need be, so no wake-up depends on the caller. Events are run after the lock is released.
 
 mod bridge;
@@ -96,19 +96,25 @@ impl Link {
             guard
         });
         let Some(live) = guard.as_mut() else { return false };
-        let result = change(live);
+        // A backlog is left to the link's own threads, or each submitter would carry a chunk of it.
+        let is_manned = self.is_extra_lane() && self.attendants.load(Acquire) > 0;
+        let sends = !(live.session.has_output() || is_manned);
+        let result = change(live).and_then(|()| if sends { live.send() } else { Ok(false) });
         self.finish(guard, result);
         true
     }
 
-    /// Sends, arms or closes, releases the lock, and runs what that left to do. Says whether
-    /// anything was sent.
-    fn finish(&self, mut guard: MutexGuard<'_, Option<Live>>, result: Result<(), Broken>) -> bool {
+    /// Arms or closes, releases the lock, and runs what that left to do. `result` says whether
+    /// anything has moved, and so does the answer.
+    fn finish(
+        &self,
+        mut guard: MutexGuard<'_, Option<Live>>,
+        mut result: Result<bool, Broken>,
+    ) -> bool {
         let live = guard.as_mut().expect("the caller checked");
-        let mut result = result.and_then(|()| live.send());
         while let Err(broken) = result {
             match self.redial(live, broken) {
-                Ok(()) => result = self.register(live).and_then(|()| live.send()),
+                Ok(()) => result = self.register(live).map(|()| true),
                 Err(broken) => {
                     self.tear_down(guard, broken);
                     return true;
@@ -185,20 +191,20 @@ impl Link {
         let Some(mut guard) = free.then(|| self.live.try_lock()).flatten() else {
             return Some(false);
         };
-        let received = guard.as_mut()?.receive();
-        let moved = matches!(received, Ok(true));
-        Some(self.finish(guard, received.map(drop)) || moved)
+        let moved = guard.as_mut()?.exchange();
+        Some(self.finish(guard, moved))
     }
 }
 
 impl Live {
-    fn receive(&mut self) -> Result<bool, Broken> {
-        let moved = self.pipeline.receive(&mut self.session)?;
+    /// Receives and sends once, and says whether anything moved.
+    fn exchange(&mut self) -> Result<bool, Broken> {
+        let received = self.pipeline.receive(&mut self.session)?;
         // A header has named a payload that is probably there already.
-        if moved && self.session.shared.inbound.left_bytes() > 0 {
+        if received && self.session.shared.inbound.left_bytes() > 0 {
             self.pipeline.receive(&mut self.session)?;
         }
-        Ok(moved)
+        Ok(self.send()? || received)
     }
 
     fn send(&mut self) -> Result<bool, Broken> {
@@ -215,7 +221,7 @@ impl Source for Link {
         self.change(|live| {
             live.armed = EventFlags::empty();
             live.pipeline.carrier.handle_ready().map_err(Broken::Io)?;
-            let moved = live.receive()? || live.session.has_output();
+            let moved = live.exchange()?;
             has_traffic = moved
                 && live.session.is_trusted()
                 && (live.dial.is_none() || live.session.is_waiting());

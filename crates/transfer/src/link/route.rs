@@ -75,6 +75,7 @@ impl Link {
             && let Some(segment) = leg.segment()
         {
             for lane in self.extra_lanes(route) {
+                lane.hand_to_worker();
                 lane.route(&leg, &segment.handle);
             }
         }
