@@ -213,7 +213,9 @@ def test_a_writer_stopped_in_a_mapping_is_named_and_its_target_not_reused(caller
         assert f'"{name}"' in str(error)
         assert f"pid {caller.pid}) is stopped" in str(error)
 
-        time.sleep(0.3)
+        for _ in range(2):
+            with pytest.raises(tw.PeerSilentError):
+                engine.close()
         tw.trim()
         assert held(name) == BACKLOG_BYTES
         successor = tw.zeros(BACKLOG_BYTES, "uint8")

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import struct
+import time
 
 import pytest
 
@@ -163,3 +164,22 @@ def test_a_caller_of_another_version_is_told_ours_and_hung_up_on(engine, owner, 
         stranger.sendall(NEXT_PREAMBLE)
         assert until_hung_up(stranger).startswith(PREAMBLE)
     assert read(engine, handle).all()
+
+
+def test_a_caller_that_was_crowded_out_before_its_proof_dials_again(owner, caller, handle, dial):
+    def start():
+        here.local = filled(MIB)
+        here.transfer = here.engine.read(handle, here.local)
+
+    before = descriptors(owner)
+    owner.stop()
+    caller(start)
+    caller.stop()
+    owner.resume()
+    for _ in range(MAX_STRANGERS + 8):
+        dial()
+    eventually(lambda: descriptors(owner) > before + 250)
+    time.sleep(0.5)  # The oldest stranger is dropped after 0.1 s.
+    caller.resume()
+    caller(lambda: here.transfer.wait(PATIENCE_S))
+    assert caller(lambda: here.local.all())

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorweir as tw
-from harness import MIB, PATIENCE_S, failure, filled, here, promptly, read
+from harness import MIB, PATIENCE_S, failure, failures, filled, here, promptly, read
 
 MAX_NOTIFICATION_BYTES, MAX_QUEUED, MAX_QUEUED_BYTES = MIB, 262_144, 64 * MIB
 
@@ -121,3 +121,23 @@ def test_a_caller_learns_that_an_owner_is_lost(engine, owner):
     owner.kill()
     with promptly():
         assert engine.lost_peers() == [peer]
+
+
+def test_a_notification_that_was_waited_for_is_in_the_next_poll(engine, way):
+    with way.engine() as other:
+        handle = other.register(filled(1)).handle
+        for _ in range(2000):
+            transfer = engine.notify(handle, b"now")
+            transfer.wait()
+            assert len(other.notifications(0)) == 1
+        assert transfer.path == way.path
+
+
+def test_notifications_stay_in_order_when_their_target_connects_back(engine, way):
+    with way.engine() as other:
+        peer = engine.connect(other.register(filled(1)).handle)
+        sent = [engine.notify(peer, bytes([number]) * MIB) for number in range(40)]
+        other.connect(engine.register(filled(1)).handle)
+        sent.append(engine.notify(peer, bytes([40])))
+        assert failures(sent) == set()
+        assert [note.payload[0] for note in other.notifications(0)] == list(range(41))

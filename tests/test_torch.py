@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import tensorweir as tw
-from harness import MAPPED, MIB, eventually, filled, held, noise, read
+from harness import MAPPED, MIB, eventually, filled, held, here, noise, read
 
 
 @pytest.fixture
@@ -158,3 +158,42 @@ def test_a_transfer_holds_the_storage_that_its_tensor_has_let_go_of(engine, owne
     transfer.wait()
     assert owner.contents().all()
     eventually(lambda: held("let go") == 0)
+
+
+@pytest.mark.parametrize("verb", ["read", "write"])
+def test_a_storage_cannot_be_resized_until_its_last_transfer_is_over(engine, owner, spawn, verb):
+    other = spawn().open_engine(MAPPED)
+    handles = owner.share(filled(MIB, 1)), other.share(filled(MIB, 1))
+    tensor = torch.ones(2, MIB, dtype=torch.uint8)
+    owner.stop()
+    other.stop()
+    transfers = [getattr(engine, verb)(*pair) for pair in zip(handles, tensor, strict=True)]
+    for stopped, transfer in zip((owner, other), transfers, strict=True):
+        with pytest.raises(RuntimeError, match="not resizable"):
+            tensor.untyped_storage().resize_(0)
+        stopped.resume()
+        transfer.wait()
+    assert tensor.all()
+    tensor.untyped_storage().resize_(0)
+
+
+def test_a_peer_never_writes_to_memory_that_share_memory_has_let_go_of(engine, caller, place):
+    tensor = place(torch.zeros(8 * MIB, dtype=torch.uint8))
+    handle = engine.register(tensor, writable=True).handle
+    tensor.share_memory_()
+    successor = place(torch.zeros(8 * MIB, dtype=torch.uint8))
+    caller(lambda: here.engine.write(handle, filled(8 * MIB, 1)).wait())
+    assert not successor.any()
+    assert not tensor.any()
+
+
+def test_a_batch_borrows_nothing_until_its_generator_has_finished(engine, owner):
+    handle, tensor = owner.share(filled(MIB)), torch.ones(MIB, dtype=torch.uint8)
+
+    def operations():
+        yield tw.Write(handle, tensor)
+        tensor.untyped_storage().resize_(0)
+
+    with pytest.raises(ValueError, match="freed"):
+        engine.submit(operations())
+    assert not owner.contents().any()

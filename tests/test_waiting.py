@@ -4,6 +4,7 @@ A transfer to a stopped owner, through a handle that was not opened before, stal
 """
 
 import asyncio
+import gc
 import os
 import signal
 import threading
@@ -178,3 +179,29 @@ def test_notifications_can_be_awaited_and_none_is_lost_to_a_timeout(engine, call
 
     assert asyncio.run(asyncio.wait_for(receive(), PATIENCE_S)) == payloads
     caller.result()
+
+
+@pytest.mark.parametrize(("timeout", "error"), [(-0.1, ValueError), ("soon", TypeError)])
+def test_a_wait_that_refuses_its_timeout_still_ends_the_transfer(
+    engine, owner, stalled, timeout, error
+):
+    local = filled(MIB)
+    transfer = engine.read(stalled, local)
+    with pytest.raises(error):
+        transfer.wait(timeout)
+    assert transfer.done()
+    assert_untouched_after_resuming(engine, owner, stalled, local)
+
+
+def test_event_loops_that_gave_up_on_notifications_leave_no_descriptors(child):
+    def growth():
+        engine = tw.Engine()
+        counts = []
+        for _ in range(3):
+            for _ in range(50):
+                assert asyncio.run(engine.notifications_async(0)) == []
+            gc.collect()
+            counts.append(len(os.listdir("/proc/self/fd")))
+        return counts[-1] - counts[0]
+
+    assert child(growth) == 0

@@ -6,6 +6,7 @@ use std::time::Duration;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
+use tensorweir::limits::{self, MAX_IN_FLIGHT};
 use tensorweir::{EngineOptions, RegionOptions, Target};
 
 use crate::arguments::{self, wrong_type};
@@ -208,13 +209,13 @@ impl Engine {
     /// Starts Reads and Writes as one transfer. When all have succeeded, each owner gets `notify`.
     #[pyo3(signature = (operations, *, notify = None))]
     fn submit(this: &Bound<'_, Self>, operations: Any, notify: Option<Any>) -> PyResult<Transfer> {
+        // A generator runs the caller's code, which must be over before any memory is borrowed.
+        let operations =
+            operations.try_iter()?.take(MAX_IN_FLIGHT + 1).collect::<PyResult<Vec<_>>>()?;
+        limits::check(operations.len(), MAX_IN_FLIGHT, "operations in one transfer")
+            .or_raise(this.py())?;
         submit(this, notify, |batch| {
-            operations.try_iter()?.enumerate().try_for_each(|(index, op)| {
-                let limit = tensorweir::limits::MAX_IN_FLIGHT;
-                tensorweir::limits::check(index + 1, limit, "operations in one transfer")
-                    .or_raise(this.py())?;
-                batch.add(this.py(), Request::of(&op?)?)
-            })
+            operations.iter().try_for_each(|op| batch.add(this.py(), Request::of(op)?))
         })
     }
 

@@ -23,8 +23,11 @@ pub(crate) struct Transfer {
 impl Transfer {
     /// Waits until it is over, and raises if it failed. A timeout or Ctrl-C cancels it.
     #[pyo3(signature = (timeout = None))]
-    fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<()> {
-        let timeout = arguments::timeout(timeout)?;
+    fn wait(&self, py: Python<'_>, timeout: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
+        // However this raises, the caller may then reuse its memory.
+        let timeout =
+            timeout.map(|seconds| seconds.extract()).transpose().and_then(arguments::timeout);
+        let timeout = timeout.inspect_err(|_| py.detach(|| self.transfer.cancel()))?;
         if self.transfer.is_done() {
             return call(py, || self.transfer.wait().or_raise(py));
         }

@@ -198,10 +198,13 @@ impl Registry {
         regions.closed = true;
         let open: Vec<_> = regions.by_id.values().cloned().collect();
         drop(regions);
-        let closed = open.iter().map(|region| region.close()).fold(Ok(()), Result::and);
-        self.regions.lock().by_id.clear();
+        open.iter().map(|region| region.close()).fold(Ok(()), Result::and)
+    }
+
+    /// For an engine that is being dropped: lets go of regions that could not close, which hold us.
+    pub(crate) fn abandon(&self) {
+        let _regions = std::mem::take(&mut self.regions.lock().by_id);
         published().lock().remove(&self.origin.engine);
-        closed
     }
 }
 

@@ -90,6 +90,7 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         self.close().unwrap_or_else(warn);
+        self.core.registry.abandon();
     }
 }
 
@@ -336,7 +337,11 @@ impl Channel<'_> {
             }
             Target::Peer(peer) => core.peers.link_to_notify(core, peer).map(|link| {
                 let first_handle = || link.peer.get()?.handle().cloned();
-                let via = if link.is_trusted() { None } else { first_handle() };
+                let via = if link.is_trusted() {
+                    None
+                } else {
+                    peer.handle().cloned().or_else(first_handle)
+                };
                 (link, via)
             }),
         };

@@ -38,8 +38,8 @@ impl Mapped {
         Self { link, queue: Lock::default() }
     }
 
-    pub(crate) fn start(self: &Arc<Self>, leg: Leg, opened: &Arc<Opened>) {
-        if leg.flight.is_small() {
+    pub(crate) fn start(self: &Arc<Self>, leg: Leg, opened: &Arc<Opened>, may_copy: bool) {
+        if may_copy && leg.flight.is_small() {
             while let Some(chunk) = leg.pull(CHUNK_BYTES) {
                 self.carry(chunk, opened);
             }

@@ -70,7 +70,9 @@ impl Peers {
             links.iter().find(|(attempt, _)| *attempt == latest).map(|(_, link)| link)
         });
         let dialled = table.dialled.get(&engine).filter(|link| link.is_trusted());
-        let known = [table.notified.get(&engine), dialled, visited];
+        let notified =
+            table.notified.get(&engine).filter(|link| link.is_trusted() || peer.handle().is_some());
+        let known = [notified, dialled, visited];
         let known = known.into_iter().flatten().find(|link| link.closed().is_none()).cloned();
         drop(table);
         let link = match (known, peer.handle()) {

@@ -43,7 +43,8 @@ impl Watched {
             }
             let _ = anchor.set(made);
         }
-        Ok(())
+        // Another thread may have run since the addresses were read.
+        self.recheck(py)
     }
 
     /// Refuses tensors that are no longer where they were.
@@ -54,8 +55,8 @@ impl Watched {
                 != *address
             {
                 return Err(PyValueError::new_err(
-                    "a tensor of this region has moved to other memory since it was registered (by \
-                     set_, .data = or share_memory_); close the region and register it again",
+                    "a tensor has moved to other memory while in use (by set_, .data = or \
+                     share_memory_); if it is registered, close its region and register it again",
                 ));
             }
         }

@@ -53,6 +53,7 @@ impl Link {
                 claim: None,
                 armed: EventFlags::empty(),
                 watched: false,
+                registered: false,
             };
             Self {
                 me: me.clone(),
@@ -102,11 +103,12 @@ impl Link {
     }
 
     pub(crate) fn start(&self) {
-        self.change(|live| self.register(live));
+        // Another thread may have found the link, seen its first route fail, and started the next.
+        self.change(|live| if live.registered { Ok(()) } else { self.register(live) });
     }
 
     pub(super) fn register(&self, live: &mut Live) -> Result<(), Broken> {
-        live.armed = EventFlags::empty();
+        (live.armed, live.registered) = (EventFlags::empty(), true);
         self.core
             .reactor
             .add(self.key, live.pipeline.carrier.fd(), self.arc())

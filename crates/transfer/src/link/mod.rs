@@ -51,6 +51,8 @@ struct Live {
     /// What the reactor is waiting for on the carrier's descriptor.
     armed: EventFlags,
     watched: bool,
+    /// Whether the reactor has been given a carrier.
+    registered: bool,
 }
 
 pub(crate) struct Link {
@@ -175,7 +177,9 @@ impl Link {
                 Event::Chunk(chunk, result) => chunk.finish(result),
                 Event::Notice(notice, result) => notice.hold.finish(result),
                 Event::Opened(legs, Ok(opened)) => {
-                    legs.into_iter().for_each(|leg| self.launch(leg, &opened))
+                    // This may be the reactor, which must not copy all that has queued up.
+                    let is_alone = legs.len() == 1;
+                    legs.into_iter().for_each(|leg| self.launch(leg, &opened, is_alone));
                 }
                 Event::Opened(legs, Err(error)) => legs.iter().for_each(|leg| leg.fail(&error)),
                 Event::Introduced { peer, attempt } => {
@@ -300,8 +304,10 @@ impl Recipient for Link {
     fn notify(&self, notice: Notice) {
         notice.hold.flight.enlist(&self.arc());
         let mut notice = Some(notice);
-        self.change(|Live { session, .. }| {
-            session.asker.notify(&mut session.shared, notice.take().expect("this runs once"));
+        self.change(|Live { session, pipeline, .. }| {
+            let notice = notice.take().expect("this runs once");
+            notice.hold.flight.record_path(pipeline.traits.path);
+            session.asker.notify(&mut session.shared, notice);
             Ok(())
         });
         if let Some((notice, error)) = notice.zip(self.closed()) {

@@ -10,7 +10,7 @@ use tensorweir_memory::settings::TCP_STREAMS;
 use tensorweir_memory::{Error, Lock, warn_once};
 
 use super::dial::{Dial, Route};
-use super::{Link, Live};
+use super::{Broken, Link, Live};
 use crate::flight::Leg;
 use crate::protocol::Opened;
 use crate::{Handle, Path};
@@ -18,10 +18,20 @@ use crate::{Handle, Path};
 /// Transfers of at least this size use every lane.
 const STRIPE_FROM_BYTES: u64 = 8 << 20;
 
+/// A connection stops replacing lanes that fail after this many.
+const MAX_DIALLED: usize = 64;
+
 pub(super) enum Lanes {
-    /// The first connection to a peer, with the others once they are made.
-    First(Lock<Option<Vec<Arc<Link>>>>),
+    /// The first connection to a peer, with the others.
+    First(Lock<Others>),
     Extra(Weak<Link>),
+}
+
+#[derive(Default)]
+pub(super) struct Others {
+    links: Vec<Arc<Link>>,
+    /// How many have been dialled, including those that failed.
+    dialled: usize,
 }
 
 impl Default for Lanes {
@@ -39,7 +49,7 @@ impl Link {
     pub(crate) fn route(&self, leg: &Leg, handle: &Handle) -> bool {
         let opened = self.opened.lock().get(handle).cloned();
         if let Some(opened) = opened {
-            self.launch(leg.clone(), &opened);
+            self.launch(leg.clone(), &opened, true);
             return true;
         }
         leg.flight.enlist(&self.arc());
@@ -49,10 +59,11 @@ impl Link {
         })
     }
 
-    pub(super) fn launch(&self, leg: Leg, opened: &Arc<Opened>) {
+    /// Starts a leg whose handle is open. With `may_copy`, a small one may be done on this thread.
+    pub(super) fn launch(&self, leg: Leg, opened: &Arc<Opened>, may_copy: bool) {
         if opened.mapping.is_some() {
             leg.flight.record_path(Path::Shm);
-            return self.mapped.start(leg, opened);
+            return self.mapped.start(leg, opened, may_copy);
         }
         leg.flight.enlist(&self.arc());
         let mut route = None;
@@ -81,33 +92,48 @@ impl Link {
         }
     }
 
-    /// A lane that cannot be made is done without.
+    /// The further lanes, made on first use and again if they failed before they carried anything.
     fn extra_lanes(&self, route: Route) -> Vec<Arc<Link>> {
-        let (Lanes::First(lanes), Some(peer)) = (&self.lanes, self.peer.get()) else {
+        let (Lanes::First(others), Some(peer)) = (&self.lanes, self.peer.get()) else {
             return Vec::new();
         };
-        let mut lanes = lanes.lock();
-        if let Some(lanes) = &*lanes {
-            return lanes.clone();
-        }
-        let dial = |_| {
+        let mut others = others.lock();
+        others.links.retain(|lane| lane.closed().is_none());
+        let mut made = Vec::new();
+        for _ in others.links.len() + 1..TCP_STREAMS.get().unwrap_or(1) as usize {
+            if self.closed().is_some() {
+                break;
+            }
+            if others.dialled == MAX_DIALLED {
+                warn_once!("further tcp streams to {peer} keep failing, so it gets fewer");
+                break;
+            }
+            others.dialled += 1;
             let (dial, first) =
                 (Dial::only([route], self.core.timeout), Lanes::Extra(self.me.clone()));
-            Self::dial_lane(&self.core, peer.clone(), self.attempt, dial, first).ok()
-        };
-        let made: Vec<_> = (1..TCP_STREAMS.get().unwrap_or(1)).filter_map(dial).collect();
+            match Self::dial_lane(&self.core, peer.clone(), self.attempt, dial, first) {
+                Ok(lane) => made.push(lane),
+                Err(cause) => warn_once!("a large transfer gets fewer tcp streams: {cause}"),
+            }
+        }
         made.iter().for_each(|lane| lane.start());
-        lanes.insert(made).clone()
+        others.links.extend(made);
+        others.links.clone()
     }
 
     pub(super) fn close_lanes(&self, error: &Error, was_trusted: bool) {
         let others = match &self.lanes {
-            Lanes::First(lanes) => lanes.lock().replace(Vec::new()).unwrap_or_default(),
+            Lanes::First(lanes) => std::mem::take(&mut lanes.lock().links),
             Lanes::Extra(first) => first.upgrade().filter(|_| was_trusted).into_iter().collect(),
         };
         for lane in others {
             let _ = lane.closed.set(error.clone());
-            lane.close(error.clone());
+            lane.change(|live| {
+                // What the peer answered here before it went still counts.
+                while let Ok(true) = live.pipeline.receive(&mut live.session) {}
+                live.dial = None;
+                Err(Broken::Failed(error.clone()))
+            });
         }
     }
 }
