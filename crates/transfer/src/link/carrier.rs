@@ -100,7 +100,7 @@ impl Carrier for Tcp {
             path: Path::Tcp,
             cost_bytes: 2 * STAGE_BYTES,
             read_ahead_bytes: 16 << 10,
-            stage_below_bytes: 8 << 10,
+            stage_below_bytes: 3 << 10,
         }
     }
 
