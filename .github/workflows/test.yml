@@ -14,4 +14,5 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
+      - run: rustup update stable
       - run: scripts/test
