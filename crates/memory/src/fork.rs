@@ -21,8 +21,18 @@ use std::sync::atomic::{AtomicPtr, AtomicU32};
 
 use crate::Lock;
 
-/// Our descriptors, each with the addresses at which it is mapped if it is a slab.
-type Registry = BTreeMap<RawFd, Option<Range<usize>>>;
+/// A slab's mapping.
+struct Mapped {
+    addresses: Range<usize>,
+    on_reserved_pages: bool,
+}
+
+/// Our descriptors, each with its mapping if it is a slab.
+type Registry = BTreeMap<RawFd, Option<Mapped>>;
+
+/// A private view of reserved huge pages needs a free one for each that is written, and the kernel
+/// kills a child that finds none. So such slabs are copied instead, as far as a fork can afford.
+const MAX_COPIED_BYTES: usize = 256 << 20;
 
 static REGISTRY: Lock<Registry> = Lock::new(BTreeMap::new());
 static EPOCH: AtomicU32 = AtomicU32::new(0);
@@ -42,18 +52,42 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     EPOCH.fetch_add(1, Relaxed);
     let Some(mut registry) = HELD_ACROSS_FORK.take() else { return };
+    let mut copy_budget = MAX_COPIED_BYTES;
     for (&fd, mapped) in registry.iter() {
-        if let Some(range) = mapped {
-            let access = libc::PROT_READ | libc::PROT_WRITE;
-            let flags = libc::MAP_PRIVATE | libc::MAP_FIXED | libc::MAP_NORESERVE;
-            // SAFETY: the range is our shared mapping of this file, so the same bytes stay at the
-            // same addresses.
-            unsafe { libc::mmap(range.start as _, range.len(), access, flags, fd, 0) };
+        if let Some(Mapped { addresses, on_reserved_pages }) = mapped {
+            let copies = *on_reserved_pages && addresses.len() <= copy_budget;
+            copy_budget -= if copies { addresses.len() } else { 0 };
+            // SAFETY: the addresses are our shared mapping of this file, and no other thread exists.
+            unsafe { make_private(fd, addresses, copies) };
         }
         // SAFETY: the descriptor is ours, and its `Descriptor` is now stale, so it is closed once.
         unsafe { libc::close(fd) };
     }
     std::mem::forget(std::mem::take(&mut *registry));
+}
+
+/// Leaves the same bytes at the same addresses, as private memory.
+///
+/// # Safety
+/// `fd` must be mapped at `addresses`, and no other thread may be using them.
+unsafe fn make_private(fd: RawFd, addresses: &Range<usize>, copies: bool) {
+    let (start, len) = (addresses.start as *mut libc::c_void, addresses.len());
+    let (access, private) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE);
+    // SAFETY: the copy is fresh memory of the same length, and only `addresses` are replaced.
+    unsafe {
+        if copies {
+            let copy =
+                libc::mmap(std::ptr::null_mut(), len, access, private | libc::MAP_ANONYMOUS, -1, 0);
+            if copy != libc::MAP_FAILED {
+                copy.cast::<u8>().copy_from_nonoverlapping(start.cast(), len);
+                let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
+                if libc::mremap(copy, len, len, flags, start) == start {
+                    return;
+                }
+            }
+        }
+        libc::mmap(start, len, access, private | libc::MAP_FIXED | libc::MAP_NORESERVE, fd, 0);
+    }
 }
 
 /// Which process, in a line of forks, made an object.
@@ -155,8 +189,9 @@ impl<T: AsFd> Descriptor<T> {
     ///
     /// # Safety
     /// The file must be mapped there from its start, for as long as this descriptor lives.
-    pub(crate) unsafe fn remap_in_child(&self, addresses: Range<usize>) {
-        REGISTRY.lock().insert(self.as_fd().as_raw_fd(), Some(addresses));
+    pub(crate) unsafe fn remap_in_child(&self, addresses: Range<usize>, on_reserved_pages: bool) {
+        let mapped = Mapped { addresses, on_reserved_pages };
+        REGISTRY.lock().insert(self.as_fd().as_raw_fd(), Some(mapped));
     }
 }
 

@@ -74,8 +74,9 @@ impl Slab {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let file = SharedFile::with_flags("tensorweir-slab", len_bytes, flags)?;
         let mapping = Mapping::new(file.as_fd())?;
+        let addresses = mapping.address()..mapping.address() + len_bytes;
         // SAFETY: the file is mapped there, and the slab drops it before the mapping.
-        unsafe { file.0.remap_in_child(mapping.address()..mapping.address() + len_bytes) };
+        unsafe { file.0.remap_in_child(addresses, flags.contains(MemfdFlags::HUGETLB)) };
         let id = NEXT_ID.fetch_add(1, Relaxed);
         Ok(Self {
             attachments: Lock::default(),
