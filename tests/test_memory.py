@@ -243,3 +243,13 @@ def test_an_allocation_that_fails_names_the_cause_and_leaks_nothing(child, alloc
             child(allocate)
     assert child(footprint) == before
     assert child(lambda: tw.zeros(MIB).sum()) == 0
+
+
+def test_a_refused_allocation_leaves_no_mark_on_the_peak(child):
+    def peak():
+        tw.empty(1, "uint8")
+        with pytest.raises(tw.ResourceError):
+            tw.empty(1 << 45, "uint8")
+        return ledger("pool_bytes").peak
+
+    assert 0 < child(peak) <= 4 * MIB

@@ -144,7 +144,7 @@ class Engine:
         *,
         host: str | None = None,
         port: int | None = None,
-        transports: Sequence[str] | None = None,
+        transports: Iterable[str] | None = None,
         timeout: float | None = None,
     ) -> Self: ...
     @property

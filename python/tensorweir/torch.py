@@ -16,7 +16,7 @@ _increment_version = torch._C._increment_version
 def empty(
     shape: Shape,
     dtype: torch.dtype | str | None = None,
-    device: torch.device | str = "cpu",
+    device: torch.device | str | None = None,
     *,
     name: str = "tensorweir.torch.empty",
 ) -> torch.Tensor:
@@ -29,7 +29,7 @@ def empty(
         element = torch.get_default_dtype()
     if not isinstance(element, torch.dtype):
         raise TypeError(f"{dtype!r} is not a torch dtype")
-    if torch.device(device).type != "cpu":
+    if device is not None and torch.device(device).type != "cpu":
         raise ValueError(f"cannot allocate on device {device}: only CPU memory is supported")
     lengths = dimensions(shape)
     # torch refuses an empty buffer.
@@ -43,7 +43,7 @@ def empty(
 def zeros(
     shape: Shape,
     dtype: torch.dtype | str | None = None,
-    device: torch.device | str = "cpu",
+    device: torch.device | str | None = None,
     *,
     name: str = "tensorweir.torch.zeros",
 ) -> torch.Tensor:

@@ -93,6 +93,7 @@ pub fn set_limit(resource: Resource, limit: Option<u64>) {
 #[derive(Debug, Default)]
 struct Balance {
     used: u64,
+    /// The most before the last release; `used` may be more.
     peak: u64,
     holders: BTreeMap<Arc<str>, u64>,
 }
@@ -164,7 +165,7 @@ pub fn claim(resource: Resource, device: &str, holder: &str, amount: u64) -> Res
     }
     let holder = Arc::from(holder);
     balance.used += amount;
-    balance.peak = balance.peak.max(balance.used);
+
     balance.credit(&holder, amount);
     drop(balance);
     Ok(Claim { account, holder, amount, epoch: Epoch::current() })
@@ -190,15 +191,28 @@ impl Claim {
         balance.credit(&self.holder, amount);
         self.amount += amount;
     }
+
+    /// Gives back a claim on something that could not be had after all, and leaves the peak alone.
+    pub fn withdraw(mut self) {
+        self.release(false);
+    }
+
+    fn release(&mut self, was_held: bool) {
+        let amount = std::mem::take(&mut self.amount);
+        if amount > 0 && self.epoch.is_current() {
+            let mut balance = self.account.lock();
+            if was_held {
+                balance.peak = balance.peak.max(balance.used);
+            }
+            balance.used -= amount;
+            balance.debit(&self.holder, amount);
+        }
+    }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        if self.amount > 0 && self.epoch.is_current() {
-            let mut balance = self.account.lock();
-            balance.used -= self.amount;
-            balance.debit(&self.holder, self.amount);
-        }
+        self.release(true);
     }
 }
 
@@ -236,7 +250,7 @@ pub fn usage() -> Result<Usage> {
             resource,
             device: device.to_owned(),
             used: balance.used,
-            peak: balance.peak,
+            peak: balance.peak.max(balance.used),
             limit,
             holders: balance.largest_first(),
         };

@@ -149,13 +149,17 @@ impl Pool {
             Ok(ledger::claim(resource, "cpu", holder, amount)?.split(&FREE.into(), amount))
         };
         let mut claims = vec![claim(Resource::PoolBytes)?];
-        if !huge {
-            claims.push(claim(Resource::SmallPageBytes)?);
-        }
-        let slab = Slab::new(len_bytes, huge)?;
-        if huge && slab.page_bytes() < pages::huge_bytes() {
-            claims.push(claim(Resource::SmallPageBytes)?);
-        }
+        let mut make = || {
+            if !huge {
+                claims.push(claim(Resource::SmallPageBytes)?);
+            }
+            let slab = Slab::new(len_bytes, huge)?;
+            if huge && slab.page_bytes() < pages::huge_bytes() {
+                claims.push(claim(Resource::SmallPageBytes)?);
+            }
+            Ok(slab)
+        };
+        let slab = make().inspect_err(|_: &Error| claims.drain(..).for_each(Claim::withdraw))?;
         let free = RangeAllocator::new(0..len_bytes);
         Ok(Shelf {
             slab: Arc::new(slab),

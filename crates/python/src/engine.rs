@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyTuple};
+use pyo3::types::{PyBytes, PyString, PyTuple};
 use tensorweir::limits::{self, MAX_IN_FLIGHT};
 use tensorweir::{EngineOptions, RegionOptions, Target};
 
@@ -114,7 +114,7 @@ impl Engine {
         py: Python<'_>,
         host: Option<String>,
         port: Option<i128>,
-        transports: Option<Vec<String>>,
+        transports: Option<Any>,
         timeout: Option<f64>,
     ) -> PyResult<Self> {
         let mut options = EngineOptions { host, ..EngineOptions::default() };
@@ -124,8 +124,12 @@ impl Engine {
             options.port = port.try_into().map_err(wrong)?;
         }
         if let Some(names) = transports {
-            options.transports =
-                names.iter().map(|name| name.parse()).collect::<Result<_, _>>().or_raise(py)?;
+            if names.is_instance_of::<PyString>() {
+                return Err(wrong_type("transports", "a list of names such as [\"tcp\"]", names));
+            }
+            let parse =
+                |name: PyResult<Bound<'_, PyAny>>| name?.extract::<&str>()?.parse().or_raise(py);
+            options.transports = names.try_iter()?.map(parse).collect::<PyResult<_>>()?;
         }
         if timeout.is_some() {
             options.timeout = arguments::timeout(timeout)?.unwrap_or(Duration::MAX);

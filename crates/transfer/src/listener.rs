@@ -44,7 +44,11 @@ pub(crate) fn bind_tcp(
         None => vec![(Ipv4Addr::LOCALHOST, port).into()],
         Some(host) => (host, port)
             .to_socket_addrs()
-            .map_err(|cause| Error::invalid(format_args!("host {host:?} is no address: {cause}")))?
+            .map_err(|cause| {
+                Error::invalid(format_args!(
+                    "host {host:?} is no address or known name (a port goes in port=): {cause}"
+                ))
+            })?
             .collect(),
     };
     let mut result = Err(Error::invalid(format_args!("host {host:?} has no address")));
