@@ -9,6 +9,7 @@ use std::collections::HashMap;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -60,7 +61,8 @@ pub(crate) struct Bridge {
     key: u64,
     lent: Lock<Lent>,
     borrowed: Lock<HashMap<u64, Memory>>,
-    pub(super) lifeline: OnceLock<Memory>,
+    has_sent_lifeline: AtomicBool,
+    lifeline: OnceLock<Memory>,
 }
 
 /// Attached to a slab that the peer has mapped.
@@ -86,6 +88,7 @@ impl Bridge {
             key,
             lent: Lock::default(),
             borrowed: Lock::default(),
+            has_sent_lifeline: AtomicBool::new(false),
             lifeline: OnceLock::new(),
         })
     }
@@ -191,6 +194,10 @@ impl Bridge {
 
     /// Sends the peer the slabs of these tensors and says where each is, if all are pool memory.
     pub(crate) fn offer(self: &Arc<Self>, memories: &[Memory]) -> Option<Vec<Place>> {
+        if let (false, Some(file)) = (self.has_sent_lifeline.swap(true, Relaxed), lifeline::file())
+        {
+            let _ = self.send(&Packet::Lifeline, &[file]);
+        }
         let (mut places, mut slabs) = (Vec::with_capacity(memories.len()), HashMap::new());
         for memory in memories {
             if memory.len_bytes() == 0 {
@@ -204,10 +211,6 @@ impl Bridge {
         let mut lent = self.lent.lock();
         let new: Vec<_> =
             slabs.values().filter(|slab| !lent.slabs.contains_key(&slab.id())).collect();
-        if let (true, Some(lifeline)) = (lent.slabs.is_empty() && !new.is_empty(), lifeline::file())
-        {
-            let _ = self.send(&Packet::Lifeline, &[lifeline]);
-        }
         for batch in new.chunks(BATCH) {
             let (ids, files): (_, Vec<_>) =
                 batch.iter().map(|slab| (slab.id(), slab.as_fd())).unzip();
@@ -252,6 +255,12 @@ impl Bridge {
             );
         }
         Some(Mapping { memories: memories?, gate })
+    }
+
+    /// Whether the owner lives, if its lifeline tells. That needs no system call, and it does not
+    /// wait, as the socket does, for the kernel to free a large process's memory.
+    pub(super) fn is_owner_alive(&self) -> Option<bool> {
+        self.lifeline.get().map(lifeline::is_alive)
     }
 
     /// Whether the peer has died or closed the connection.

@@ -13,8 +13,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
-use tensorweir_memory::lifeline;
-
 use super::bridge::{Bridge, GATES_AT};
 use crate::protocol::wire::Token;
 
@@ -69,9 +67,9 @@ impl Gate {
 
     /// Whether the owner has died or closed the connection. One that closes it shuts its gates.
     pub(crate) fn is_owner_gone(&self) -> bool {
-        match self.bridge.lifeline.get() {
-            Some(lifeline) if !lifeline::is_alive(lifeline) => true,
-            Some(_) if self.is_open() => false,
+        match self.bridge.is_owner_alive() {
+            Some(false) => true,
+            Some(true) if self.is_open() => false,
             _ => self.bridge.is_closed(),
         }
     }

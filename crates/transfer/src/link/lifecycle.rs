@@ -126,12 +126,7 @@ impl Link {
 
     /// Closes it because the peer has.
     pub(crate) fn close_as_ended(&self) {
-        self.change(|live| {
-            // What the peer said before it went still counts.
-            live.pipeline.carrier.handle_ready().map_err(Broken::Io)?;
-            while live.pipeline.receive(&mut live.session)? {}
-            Err(Broken::Ended)
-        });
+        self.change(Live::drain);
     }
 
     /// Starts to serve a peer that has proved itself.

@@ -211,11 +211,15 @@ impl Live {
         Ok(self.send()? || received)
     }
 
+    /// Takes what a peer that has gone said last, which still counts.
+    fn drain(&mut self) -> Result<(), Broken> {
+        self.pipeline.carrier.handle_ready().map_err(Broken::Io)?;
+        while self.pipeline.receive(&mut self.session)? {}
+        Err(Broken::Ended)
+    }
+
     fn send(&mut self) -> Result<bool, Broken> {
-        self.pipeline.send(&mut self.session).inspect_err(|_| {
-            // Answers that the peer sent before it went still count.
-            while let Ok(true) = self.pipeline.receive(&mut self.session) {}
-        })
+        self.pipeline.send(&mut self.session).inspect_err(|_| drop(self.drain()))
     }
 }
 
@@ -244,6 +248,11 @@ impl Source for Link {
             watched = live.watched;
             if !watched {
                 return Ok(());
+            }
+            if live.session.shared.bridge.as_ref().and_then(|bridge| bridge.is_owner_alive())
+                == Some(false)
+            {
+                return live.drain();
             }
             live.session.handle_tick(TICK).map_err(Broken::Failed)?;
             if !live.session.is_greeted()

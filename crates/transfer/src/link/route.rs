@@ -129,8 +129,7 @@ impl Link {
         for lane in others {
             let _ = lane.closed.set(error.clone());
             lane.change(|live| {
-                // What the peer answered here before it went still counts.
-                while let Ok(true) = live.pipeline.receive(&mut live.session) {}
+                let _ = live.drain();
                 live.dial = None;
                 Err(Broken::Failed(error.clone()))
             });
