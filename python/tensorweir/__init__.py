@@ -4,8 +4,8 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ._errors import (
-    AccessError,
+from ._cache import *  # noqa: F403
+from ._errors import (AccessError,
     CancelledError,
     Error,
     MismatchError,

@@ -13,6 +13,9 @@ _Local: TypeAlias = _Tensors | Region
 _Selection: TypeAlias = Blocks | Spans | None
 _Size: TypeAlias = int | str
 
+from ._native_experts import *  # noqa: F403
+from ._native_residency import *  # noqa: F403
+
 __version__: str
 
 def configure(**settings: bool | int | str | None) -> None: ...

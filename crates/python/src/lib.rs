@@ -4,6 +4,7 @@ mod arguments;
 mod bell;
 mod engine;
 mod errors;
+mod experts;
 mod export;
 mod handle;
 mod indices;
@@ -11,6 +12,7 @@ mod interpreter;
 mod memory;
 mod ops;
 mod region;
+mod residency;
 mod transfer;
 
 use pyo3::prelude::*;
@@ -33,6 +35,8 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+        crate::experts::register(module)?;
+        crate::residency::register(module)?;
         crate::interpreter::install(module)
     }
 }

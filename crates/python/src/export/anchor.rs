@@ -26,7 +26,9 @@ pub(super) struct Anchor {
 /// Has torch refuse to resize a storage from now on, as it does for any that numpy has seen.
 fn lock(storage: &Bound<'_, PyAny>) -> PyResult<()> {
     static LOCK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    LOCK.import(storage.py(), "tensorweir.torch", "_lock_storage")?.call1((storage,)).map(drop)
+    LOCK.import(storage.py(), "tensorweir.torch._memory", "_lock_storage")?
+        .call1((storage,))
+        .map(drop)
 }
 
 impl Anchor {

@@ -70,7 +70,7 @@ impl Watched {
             return Ok(());
         }
         let tensors: Vec<_> = self.held().map(|held| held.get().tensor.clone_ref(py)).collect();
-        let increment = INCREMENT.import(py, "tensorweir.torch", "_increment_version")?;
+        let increment = INCREMENT.import(py, "tensorweir.torch._memory", "_increment_version")?;
         increment.call1((PyTuple::new(py, tensors)?,)).map(drop)
     }
 }

@@ -4,10 +4,8 @@ import math
 
 import torch
 
-from . import _native
-from ._memory import Shape, dimensions
-
-__all__ = ["empty", "zeros"]
+from .. import _native
+from .._memory import Shape, dimensions
 
 # What torch.autograd.graph.increment_version calls; the wrapper is a fifth of a small transfer.
 _increment_version = torch._C._increment_version

@@ -1,0 +1,3 @@
+//! Tensorweir's cache, which evicts ahead of need. Programs use this through the `tensorweir` crate.
+
+#![forbid(unsafe_code)]

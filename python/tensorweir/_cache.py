@@ -1,0 +1,1 @@
+"""A cache of blocks within a byte budget."""

@@ -1,0 +1,1 @@
+"""Tensorweir inside other frameworks. Each module imports its host."""

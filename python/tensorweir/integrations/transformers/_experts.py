@@ -1,0 +1,1 @@
+"""`ep_implementation="tensorweir"`, which importing this registers."""

@@ -1,0 +1,1 @@
+"""Loading a model to run within a budget."""

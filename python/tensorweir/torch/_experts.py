@@ -1,0 +1,1 @@
+"""Expert exchanges on torch tensors."""

@@ -1,0 +1,1 @@
+"""Running a model within a budget for its weights."""
