@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from ._cache import *  # noqa: F403
 from ._errors import (AccessError,
     CancelledError,
+    DeviceError,
     Error,
     MismatchError,
     PeerLostError,
@@ -38,6 +39,7 @@ __all__ = [
     "AccessError",
     "Blocks",
     "CancelledError",
+    "DeviceError",
     "Engine",
     "Error",
     "Grant",

@@ -22,6 +22,10 @@ class ResourceError(Error):
     """A limit, ours or the system's, would be passed."""
 
 
+class DeviceError(Error):
+    """A GPU or its driver is missing, or has failed."""
+
+
 class MismatchError(Error):
     """The two ends disagree."""
 

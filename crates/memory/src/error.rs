@@ -29,6 +29,8 @@ pub enum ErrorKind {
     Mismatch,
     /// The object belongs to the process that this one was forked from.
     Forked,
+    /// A GPU or its driver is missing, or has failed.
+    Device,
     /// The operating system refused for another reason.
     System,
 }

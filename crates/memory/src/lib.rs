@@ -4,6 +4,7 @@
 //! here, in the modules that allow it.
 
 mod completion;
+pub mod device;
 mod error;
 pub mod fork;
 mod kernel;
@@ -14,6 +15,7 @@ mod mapping;
 mod memory;
 mod pages;
 pub mod pool;
+mod reaper;
 pub mod settings;
 mod size;
 mod slab;
@@ -23,11 +25,12 @@ pub mod wait;
 pub mod workers;
 
 pub use completion::Completion;
+pub use device::{Device, Event, Stream};
 pub use error::{Error, ErrorKind, Result, warn};
 pub use kernel::Stores;
 pub use lock::Lock;
 pub use mapping::{SharedFile, map_shared};
-pub use memory::{Device, Memory};
+pub use memory::Memory;
 pub use size::{Bytes, Count, parse_size};
-pub use slab::Slab;
+pub use slab::{Slab, Tag};
 pub use spans::SpanList;

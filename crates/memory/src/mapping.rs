@@ -13,8 +13,9 @@ use std::sync::Arc;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use crate::device::Pins;
 use crate::fork::{Descriptor, Epoch};
-use crate::{Memory, pages};
+use crate::{Lock, Memory, pages, reaper};
 
 /// A file in memory, with no name, that can be passed to a peer.
 #[derive(Debug)]
@@ -42,11 +43,11 @@ impl AsFd for SharedFile {
 }
 
 /// A readable, writable, shared mapping of a whole file.
-#[derive(Debug)]
 pub(crate) struct Mapping {
     address: usize,
     len_bytes: usize,
     epoch: Epoch,
+    pub(crate) pins: Lock<Pins>,
 }
 
 impl Mapping {
@@ -62,7 +63,7 @@ impl Mapping {
         // SAFETY: the kernel picks the address, so nothing is replaced.
         let placed =
             unsafe { mm::mmap(ptr::null_mut(), len_bytes, access, MapFlags::SHARED, file, 0) }?;
-        let placed = Self { address: placed as usize, len_bytes, epoch: Epoch::current() };
+        let placed = Self::at(placed as usize, len_bytes);
         if placed.address.is_multiple_of(align) {
             return Ok(placed);
         }
@@ -86,7 +87,11 @@ impl Mapping {
         unsafe {
             mm::mmap(address as _, len_bytes, access, MapFlags::SHARED | MapFlags::FIXED, file, 0)
         }?;
-        Ok(Self { address, len_bytes, epoch: Epoch::current() })
+        Ok(Self::at(address, len_bytes))
+    }
+
+    fn at(address: usize, len_bytes: usize) -> Self {
+        Self { address, len_bytes, epoch: Epoch::current(), pins: Lock::default() }
     }
 
     pub(crate) fn address(&self) -> usize {
@@ -101,10 +106,23 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // A child may have something else at this address by now.
-        if self.epoch.is_current() {
+        if !self.epoch.is_current() {
+            return;
+        }
+        let pins = std::mem::take(&mut *self.pins.lock());
+        if pins.is_empty() {
             // SAFETY: the range is ours, and every `Memory` in it keeps `self` alive.
             let _ = unsafe { mm::munmap(self.address as _, self.len_bytes) };
+        } else {
+            // Dropped in this order.
+            reaper::dispose((pins, Self::at(self.address, self.len_bytes)));
         }
+    }
+}
+
+impl std::fmt::Debug for Mapping {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Mapping({} bytes at {:#x})", self.len_bytes, self.address)
     }
 }
 

@@ -1,7 +1,7 @@
 //! [`Memory`]: bytes somewhere, and the owner that keeps them there.
 //!
 //! Peers and devices write to this memory while we hold it, so it is never lent as a Rust slice.
-//! Bytes go in and out by copy.
+//! Bytes go in and out by copy: through the calls here on the host, and through a stream on a device.
 
 #![allow(unsafe_code)]
 
@@ -11,15 +11,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use crate::{Slab, pages, pool};
-
-/// Where memory lives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Device {
-    /// The host's own memory.
-    Cpu,
-}
+use crate::{Device, Slab, pages, pool};
 
 /// A range of memory that lives as long as any clone of this does.
 #[derive(Clone)]
@@ -27,6 +19,7 @@ pub struct Memory {
     address: usize,
     len_bytes: usize,
     writable: bool,
+    device: Device,
     owner: Arc<dyn Any + Send + Sync>,
 }
 
@@ -42,7 +35,27 @@ impl Memory {
         writable: bool,
         owner: Arc<dyn Any + Send + Sync>,
     ) -> Self {
-        Self { address: address as usize, len_bytes, writable, owner }
+        // SAFETY: the caller's promise.
+        unsafe { Self::from_raw_on(Device::Cpu, address, len_bytes, writable, owner) }
+    }
+
+    /// Wraps a device's memory that something else allocated.
+    ///
+    /// # Safety
+    /// As for [`from_raw`](Self::from_raw), with `address` valid in the device's primary context.
+    pub unsafe fn from_raw_on(
+        device: Device,
+        address: *mut u8,
+        len_bytes: usize,
+        writable: bool,
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Self {
+        Self { address: address as usize, len_bytes, writable, device, owner }
+    }
+
+    /// Its owner, if that is a `T`.
+    pub(crate) fn owner<T: Any>(&self) -> Option<&T> {
+        self.owner.downcast_ref()
     }
 
     /// The first byte's address.
@@ -61,13 +74,14 @@ impl Memory {
     }
 
     /// Where it lives.
+    #[inline]
     pub fn device(&self) -> Device {
-        Device::Cpu
+        self.device
     }
 
     /// The slab that holds it and its offset there, if it is pool memory.
     pub fn slab(&self) -> Option<(Arc<Slab>, usize)> {
-        pool::locate(self.address, self.len_bytes)
+        self.device.is_host().then(|| pool::locate(self.address, self.len_bytes))?
     }
 
     /// The page size that is known to back all of it.
@@ -79,7 +93,7 @@ impl Memory {
     pub fn slice(&self, range: Range<usize>) -> Option<Self> {
         let len_bytes = range.end.checked_sub(range.start)?;
         let address = self.address_of(range.start, len_bytes)?;
-        Some(Self { address, len_bytes, writable: self.writable, owner: self.owner.clone() })
+        Some(Self { address, len_bytes, ..self.clone() })
     }
 
     /// The address at `offset`, if `len_bytes` from there are inside.
@@ -91,13 +105,14 @@ impl Memory {
     #[track_caller]
     pub(crate) fn expect_inside(&self, offset: usize, len_bytes: usize, write: bool) -> *mut u8 {
         assert!(self.writable || !write, "the memory is read-only");
+        assert!(self.device.is_host(), "the memory is on a device; copy it with a stream");
         self.address_of(offset, len_bytes).expect("the range is outside the memory") as *mut u8
     }
 
     /// Copies bytes out, from `offset` on.
     ///
     /// # Panics
-    /// If the range does not fit.
+    /// If the range does not fit, or the memory is on a device.
     pub fn read(&self, offset: usize, into: &mut [u8]) {
         let from = self.expect_inside(offset, into.len(), false);
         // SAFETY: the range was checked, and no slice can refer to this memory.
@@ -107,7 +122,7 @@ impl Memory {
     /// Copies bytes in, from `offset` on.
     ///
     /// # Panics
-    /// If the range does not fit, or the memory is read-only.
+    /// If the range does not fit, or the memory is read-only or on a device.
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         let to = self.expect_inside(offset, bytes.len(), true);
         // SAFETY: the range was checked, and no slice can refer to this memory.
@@ -117,7 +132,7 @@ impl Memory {
     /// Sets every byte.
     ///
     /// # Panics
-    /// If the memory is read-only.
+    /// If the memory is read-only or on a device.
     pub fn fill(&self, byte: u8) {
         // SAFETY: the range is the whole memory, which was checked to be writable.
         unsafe { self.expect_inside(0, self.len_bytes, true).write_bytes(byte, self.len_bytes) };
@@ -153,6 +168,6 @@ impl From<Vec<u8>> for Memory {
 
 impl fmt::Debug for Memory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Memory({} bytes at {:#x})", self.len_bytes, self.address)
+        write!(f, "Memory({} bytes at {:#x} on {})", self.len_bytes, self.address, self.device)
     }
 }

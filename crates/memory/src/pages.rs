@@ -8,6 +8,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -15,6 +16,9 @@ use crate::mapping::Mapping;
 use crate::system;
 
 const MADV_COLLAPSE: libc::c_int = 25;
+/// What one thread commits at a time.
+const PART_BYTES: usize = 32 << 20;
+const MAX_THREADS: usize = 16;
 
 pub(crate) fn base_bytes() -> usize {
     rustix::param::page_size()
@@ -31,18 +35,46 @@ pub(crate) fn huge_bytes() -> usize {
     HUGE_BYTES.load(Relaxed)
 }
 
-/// Only for advice that leaves the contents alone.
-fn advise(mapping: &Mapping, advice: libc::c_int) -> io::Result<()> {
-    // SAFETY: the range is a live mapping, and no advice given in this file changes its bytes.
-    match unsafe { libc::madvise(mapping.address() as _, mapping.len_bytes(), advice) } {
+/// Only for advice that leaves the contents alone, on part of a live mapping.
+fn advise(addresses: &Range<usize>, advice: libc::c_int) -> io::Result<()> {
+    // SAFETY: the range is mapped, and no advice given in this file changes its bytes.
+    match unsafe { libc::madvise(addresses.start as _, addresses.len(), advice) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }
 }
 
+fn addresses(mapping: &Mapping) -> Range<usize> {
+    mapping.address()..mapping.address() + mapping.len_bytes()
+}
+
+/// Runs `commit` on all parts of a mapping. The kernel clears pages on the thread that asks for them,
+/// at a fraction of the memory's speed, so a large mapping gets several threads.
+fn in_parallel(
+    mapping: &Mapping,
+    commit: impl Fn(&Range<usize>) -> io::Result<()> + Sync,
+) -> io::Result<()> {
+    let (all, part_bytes) = (addresses(mapping), PART_BYTES.next_multiple_of(huge_bytes()));
+    let next = AtomicUsize::new(all.start);
+    let work = || loop {
+        match next.fetch_add(part_bytes, Relaxed) {
+            start if start < all.end => commit(&(start..all.end.min(start + part_bytes)))?,
+            _ => return Ok(()),
+        }
+    };
+    std::thread::scope(|scope| {
+        let threads = (all.len() / part_bytes).min(system::cores()).min(MAX_THREADS);
+        let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, work).ok();
+        let others: Vec<_> = (1..threads).filter_map(spawn).collect();
+        let join = |other: std::thread::ScopedJoinHandle<'_, _>| other.join().expect("no panic");
+        let own = work();
+        others.into_iter().map(join).fold(own, Result::and)
+    })
+}
+
 /// Commits every page of a mapping, so that no transfer pays for first touch.
 pub(crate) fn populate(mapping: &Mapping) -> io::Result<()> {
-    match advise(mapping, libc::MADV_POPULATE_WRITE) {
+    match in_parallel(mapping, |part| advise(part, libc::MADV_POPULATE_WRITE)) {
         // Kernels before 5.14 commit on first touch.
         Err(cause) if cause.raw_os_error() == Some(libc::EINVAL) => Ok(()),
         other => other,
@@ -51,23 +83,26 @@ pub(crate) fn populate(mapping: &Mapping) -> io::Result<()> {
 
 /// Keeps a mapping on small pages whatever the system's policy.
 pub(crate) fn keep_small(mapping: &Mapping) {
-    let _ = advise(mapping, libc::MADV_NOHUGEPAGE);
+    let _ = advise(&addresses(mapping), libc::MADV_NOHUGEPAGE);
 }
 
 /// Puts a fresh mapping wholly on transparent huge pages, or says why not.
 pub(crate) fn make_huge(mapping: &Mapping) -> Result<(), String> {
-    let _ = advise(mapping, libc::MADV_HUGEPAGE);
-    for offset in (0..mapping.len_bytes()).step_by(huge_bytes()) {
-        // SAFETY: the byte is inside the mapping, which is all zeros and not yet shared.
-        unsafe { ((mapping.address() + offset) as *mut u8).write_volatile(0) };
-    }
-    // The kernel gives up on a page that is briefly busy; it skips those already collapsed.
-    let mut collapsed = advise(mapping, MADV_COLLAPSE);
-    for _ in 0..8 {
-        if collapsed.as_ref().is_err_and(|cause| cause.raw_os_error() == Some(libc::EAGAIN)) {
-            collapsed = advise(mapping, MADV_COLLAPSE);
+    let _ = advise(&addresses(mapping), libc::MADV_HUGEPAGE);
+    let collapsed = in_parallel(mapping, |part| {
+        for address in part.clone().step_by(huge_bytes()) {
+            // SAFETY: the byte is inside the mapping, which is all zeros and not yet shared.
+            unsafe { (address as *mut u8).write_volatile(0) };
         }
-    }
+        // The kernel gives up on a page that is briefly busy; it skips those already collapsed.
+        let mut collapsed = advise(part, MADV_COLLAPSE);
+        for _ in 0..8 {
+            if collapsed.as_ref().is_err_and(|cause| cause.raw_os_error() == Some(libc::EAGAIN)) {
+                collapsed = advise(part, MADV_COLLAPSE);
+            }
+        }
+        collapsed
+    });
     let huge = scan_huge_bytes(mapping).or_else(|_| smaps_huge_bytes(mapping));
     match (huge, collapsed) {
         (Ok(bytes), _) if bytes == mapping.len_bytes() => Ok(()),

@@ -16,7 +16,7 @@ use crate::fork::{ForkGuard, PerProcess};
 use crate::ledger::{self, Claim, Resource};
 use crate::settings::{self, HUGE_PAGES, POOL_KEEP_MS};
 use crate::wait::{Deadline, Signal};
-use crate::{Bytes, Error, ErrorKind, Lock, Memory, Result, Slab, pages, system};
+use crate::{Bytes, Error, ErrorKind, Lock, Memory, Result, Slab, device, pages, reaper, system};
 
 /// No two tensors share a cache line, and every dtype is aligned.
 const ALIGN_BYTES: usize = 256;
@@ -221,10 +221,21 @@ pub fn allocate(len_bytes: usize, holder: &str) -> Result<Memory> {
     })
 }
 
-/// Returns every wholly free slab to the system now.
+/// Returns spare staging memory and every wholly free slab to the system now.
 pub fn trim() {
-    let _resizing = pool().resizing.lock();
+    device::trim_staging();
+    let resizing = pool().resizing.lock();
     pool().release(|shelf| shelf.empty_since.is_some());
+    drop(resizing);
+    reaper::settle();
+}
+
+/// Frees memory that turned out to be of no use, and its slab too if that is then empty.
+pub(crate) fn discard(memory: Memory) {
+    let address = memory.slab().map(|(slab, _)| slab.address());
+    drop(memory);
+    let _resizing = pool().resizing.lock();
+    pool().release(|shelf| shelf.empty_since.is_some() && Some(shelf.slab.address()) == address);
 }
 
 /// The slab that holds all of these addresses, and their offset in it.

@@ -18,10 +18,9 @@ use crate::{Bytes, Error, ErrorKind, Lock, Result, pages, system, warn_once};
 #[derive(Debug)]
 pub struct Slab {
     // Fields drop in this order, and the file must be forgotten by `fork` before it is unmapped.
-    attachments: Lock<HashMap<u64, Box<dyn Any + Send>>>,
+    tag: Tag,
     file: SharedFile,
     mapping: Mapping,
-    id: u64,
     page_bytes: usize,
 }
 
@@ -71,25 +70,21 @@ impl Slab {
 
     #[allow(unsafe_code)]
     fn map(len_bytes: usize, flags: MemfdFlags) -> io::Result<Self> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let file = SharedFile::with_flags("tensorweir-slab", len_bytes, flags)?;
         let mapping = Mapping::new(file.as_fd())?;
         let addresses = mapping.address()..mapping.address() + len_bytes;
         // SAFETY: the file is mapped there, and the slab drops it before the mapping.
         unsafe { file.0.remap_in_child(addresses, flags.contains(MemfdFlags::HUGETLB)) };
-        let id = NEXT_ID.fetch_add(1, Relaxed);
-        Ok(Self {
-            attachments: Lock::default(),
-            file,
-            mapping,
-            id,
-            page_bytes: pages::base_bytes(),
-        })
+        Ok(Self { tag: Tag::default(), file, mapping, page_bytes: pages::base_bytes() })
     }
 
-    /// Unique among all slabs that this process ever makes.
-    pub fn id(&self) -> u64 {
-        self.id
+    /// Its id, and what is dropped before its memory goes back to the system.
+    pub fn tag(&self) -> &Tag {
+        &self.tag
+    }
+
+    pub(crate) fn mapping(&self) -> &Mapping {
+        &self.mapping
     }
 
     /// The page size of the whole slab; a slab of mixed pages counts as small.
@@ -104,8 +99,29 @@ impl Slab {
     pub(crate) fn len_bytes(&self) -> usize {
         self.mapping.len_bytes()
     }
+}
 
-    /// Ties a value to the slab, to be dropped before its memory goes back to the system.
+/// The id of memory that peers map, and the values that are dropped when it goes.
+#[derive(Debug)]
+pub struct Tag {
+    id: u64,
+    attachments: Lock<HashMap<u64, Box<dyn Any + Send>>>,
+}
+
+impl Default for Tag {
+    fn default() -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self { id: NEXT_ID.fetch_add(1, Relaxed), attachments: Lock::default() }
+    }
+}
+
+impl Tag {
+    /// Unique among all tags that this process ever makes.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Ties a value to the memory.
     pub fn attach(&self, key: u64, value: Box<dyn Any + Send>) {
         let _replaced = self.attachments.lock().insert(key, value);
     }

@@ -48,11 +48,12 @@ impl SpanList {
     }
 
     /// Appends ranges of one memory, each an offset and a length, and joins neighbours. Stops with
-    /// `None` at one that does not fit, or if a destination is read-only.
+    /// `None` at one that does not fit, if the memory is on a device, or if a destination is read-only.
     #[inline]
     pub fn extend(&mut self, index: usize, ranges: impl Iterator<Item = (u64, u64)>) -> Option<()> {
         let memory = self.memories.as_ref()?.get(index)?;
-        if self.destination && !memory.is_writable() {
+        let is_here = memory.device().is_host() || memory.len_bytes() == 0;
+        if !is_here || (self.destination && !memory.is_writable()) {
             return None;
         }
         for (offset, len) in ranges {

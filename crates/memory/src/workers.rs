@@ -42,9 +42,21 @@ fn workers() -> &'static Workers {
     WORKERS.get_or_init(Workers::default)
 }
 
+thread_local! {
+    static IS_RUNTIME_THREAD: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+/// Whether [`spawn`] started the calling thread, which then serves others and must not wait long.
+pub fn is_runtime_thread() -> bool {
+    IS_RUNTIME_THREAD.get()
+}
+
 /// Starts a named thread that runs as long as the process.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
-    let thread = std::thread::Builder::new().name(name.to_owned()).spawn(body);
+    let thread = std::thread::Builder::new().name(name.to_owned()).spawn(|| {
+        IS_RUNTIME_THREAD.set(true);
+        body();
+    });
     thread.map(drop).map_err(|cause| Error::system("start a thread", cause))
 }
 

@@ -14,6 +14,7 @@ pub(crate) fn to_python(py: Python<'_>, error: &Error) -> PyErr {
         ErrorKind::Cancelled => "CancelledError",
         ErrorKind::Resource => "ResourceError",
         ErrorKind::Mismatch => "MismatchError",
+        ErrorKind::Device => "DeviceError",
         _ => "Error",
     };
     let make = || {

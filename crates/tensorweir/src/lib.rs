@@ -32,7 +32,9 @@ pub use tensorweir_experts as experts;
 pub use tensorweir_memory::ledger::{Resource, Usage, UsageRow, set_limit, usage};
 pub use tensorweir_memory::pool::trim;
 pub use tensorweir_memory::settings::configure;
-pub use tensorweir_memory::{Bytes, Device, Error, ErrorKind, Memory, Result, parse_size};
+pub use tensorweir_memory::{
+    Bytes, Device, Error, ErrorKind, Event, Memory, Result, Stream, parse_size,
+};
 pub use tensorweir_residency as residency;
 pub use tensorweir_transfer::{
     Blocks, Channel, DType, Engine, EngineOptions, Grant, Handle, Notification, Op, Path, Peer,

@@ -205,15 +205,15 @@ impl Bridge {
                 continue;
             }
             let (slab, offset) = memory.slab()?;
-            places.push(Place { slab: slab.id(), offset });
-            slabs.insert(slab.id(), slab);
+            places.push(Place { slab: slab.tag().id(), offset });
+            slabs.insert(slab.tag().id(), slab);
         }
         let mut lent = self.lent.lock();
         let new: Vec<_> =
-            slabs.values().filter(|slab| !lent.slabs.contains_key(&slab.id())).collect();
+            slabs.values().filter(|slab| !lent.slabs.contains_key(&slab.tag().id())).collect();
         for batch in new.chunks(BATCH) {
             let (ids, files): (_, Vec<_>) =
-                batch.iter().map(|slab| (slab.id(), slab.as_fd())).unzip();
+                batch.iter().map(|slab| (slab.tag().id(), slab.as_fd())).unzip();
             if let Err(cause) = self.send(&Packet::Slabs(ids), &files) {
                 if !self.is_closed() {
                     warn_once!(
@@ -223,8 +223,8 @@ impl Bridge {
                 return None;
             }
             for slab in batch {
-                lent.slabs.insert(slab.id(), Arc::downgrade(slab));
-                slab.attach(self.key, Box::new(Loan(Arc::downgrade(self), slab.id())));
+                lent.slabs.insert(slab.tag().id(), Arc::downgrade(slab));
+                slab.tag().attach(self.key, Box::new(Loan(Arc::downgrade(self), slab.tag().id())));
             }
         }
         Some(places)
@@ -273,7 +273,7 @@ impl Bridge {
 impl Drop for Bridge {
     fn drop(&mut self) {
         for slab in self.lent.lock().slabs.values().filter_map(Weak::upgrade) {
-            slab.detach(self.key);
+            slab.tag().detach(self.key);
         }
     }
 }
