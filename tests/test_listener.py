@@ -26,7 +26,7 @@ from harness import (
 )
 
 MAX_STRANGERS = 256
-PREAMBLE, NEXT_PREAMBLE = (b"TWEIR\0" + struct.pack("<H", version) for version in (1, 2))
+PREAMBLE, NEXT_PREAMBLE = (b"TWEIR\0" + struct.pack("<H", version) for version in (2, 3))
 
 
 def frame(body):

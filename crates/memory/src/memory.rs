@@ -84,6 +84,12 @@ impl Memory {
         self.device.is_host().then(|| pool::locate(self.address, self.len_bytes))?
     }
 
+    /// Whether it is pool memory, ours or a peer's, which can be pinned for a device.
+    #[doc(hidden)]
+    pub fn is_mapped(&self) -> bool {
+        self.owner::<crate::mapping::Mapping>().is_some() || self.slab().is_some()
+    }
+
     /// The page size that is known to back all of it.
     pub fn page_bytes(&self) -> usize {
         self.slab().map_or_else(pages::base_bytes, |(slab, _)| slab.page_bytes())

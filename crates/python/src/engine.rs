@@ -169,6 +169,7 @@ impl Engine {
         let py = this.py();
         call(py, || {
             let (tensors, watched) = export(tensors)?;
+            let tensors = watched.order(py, tensors)?;
             let options =
                 RegionOptions { writable, name: name.unwrap_or_else(|| "unnamed".to_owned()) };
             let region = this.get().0.register(tensors, options).or_raise(py)?;

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod bell;
+mod device;
 mod engine;
 mod errors;
 mod experts;

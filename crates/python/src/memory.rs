@@ -2,26 +2,60 @@
 
 use std::ffi::c_int;
 
+use pyo3::exceptions::{PyAttributeError, PyBufferError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
-use tensorweir::Memory;
+use tensorweir::{Device, Memory};
 
 use crate::arguments;
 use crate::errors::OrRaise;
 use crate::interpreter::blocking;
 
-/// Bytes from the pool, given back with the last reference.
+/// Bytes that the ledger counts, given back with the last reference.
 #[pyclass(frozen, module = "tensorweir._native")]
 pub(crate) struct PoolBuffer(Memory);
+
+impl From<Memory> for PoolBuffer {
+    fn from(memory: Memory) -> Self {
+        Self(memory)
+    }
+}
 
 #[pymethods]
 #[allow(unsafe_code)]
 impl PoolBuffer {
+    /// On `device`; or with `pinned`, on the host and within that device's reach.
     #[new]
-    fn new(py: Python<'_>, nbytes: &Bound<'_, PyAny>, name: &str) -> PyResult<Self> {
+    #[pyo3(signature = (nbytes, name, device = None, pinned = false))]
+    fn new(
+        nbytes: &Bound<'_, PyAny>,
+        name: &str,
+        device: Option<&Bound<'_, PyAny>>,
+        pinned: bool,
+    ) -> PyResult<Self> {
         let len_bytes = arguments::size("the size", nbytes)? as usize;
-        blocking(py, || tensorweir_memory::pool::allocate(len_bytes, name)).map(Self)
+        let device = device.map_or(Ok(Device::Cpu), arguments::device)?;
+        let allocate = if pinned { Device::allocate_pinned } else { Device::allocate };
+        blocking(nbytes.py(), || allocate(device, len_bytes, name)).map(Self)
+    }
+
+    #[getter]
+    fn device(&self) -> String {
+        self.0.device().to_string()
+    }
+
+    #[getter]
+    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        if self.0.device().is_host() {
+            return Err(PyAttributeError::new_err("the memory is on the host"));
+        }
+        let fields = PyDict::new(py);
+        fields.set_item("version", 2)?;
+        fields.set_item("typestr", "|u1")?;
+        fields.set_item("shape", (self.0.len_bytes(),))?;
+        fields.set_item("data", (self.0.as_ptr() as usize, false))?;
+        Ok(fields)
     }
 
     unsafe fn __getbuffer__(
@@ -30,6 +64,9 @@ impl PoolBuffer {
         flags: c_int,
     ) -> PyResult<()> {
         let memory = &this.get().0;
+        if !memory.device().is_host() {
+            return Err(PyBufferError::new_err(format!("the memory is on {}", memory.device())));
+        }
         let (address, len) = (memory.as_ptr().cast(), memory.len_bytes() as ffi::Py_ssize_t);
         // SAFETY: Python passes a view to fill, and the view holds `this` and so the memory.
         match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), address, len, 0, flags) } {
@@ -112,7 +149,7 @@ pub(crate) fn configure(py: Python<'_>, settings: Option<&Bound<'_, PyDict>>) ->
     tensorweir::configure(texts.iter().map(|(name, value)| (&**name, &**value))).or_raise(py)
 }
 
-/// Returns the pool's wholly free slabs to the system now.
+/// Returns spare staging memory and the pool's wholly free slabs to the system now.
 #[pyfunction]
 pub(crate) fn trim(py: Python<'_>) {
     crate::interpreter::call(py, || ());

@@ -142,10 +142,13 @@ impl Batch {
         let (tensors, local) = match local.bind(py).cast::<Region>() {
             Ok(region) => {
                 region.get().watched.recheck(py)?;
-                ((&region.get().region).into(), Local::Region(region.clone().unbind()))
+                let tensors = region.get().watched.order(py, (&region.get().region).into())?;
+                (tensors, Local::Region(region.clone().unbind()))
             }
-            Err(_) => export(local.bind(py))
-                .map(|(tensors, watched)| (tensors, Local::Tensors(watched)))?,
+            Err(_) => {
+                let (tensors, watched) = export(local.bind(py))?;
+                (watched.order(py, tensors)?, Local::Tensors(watched))
+            }
         };
         let op = if *is_read { Op::read(handle, tensors) } else { Op::write(handle, tensors) };
         self.ops.push(op.select(selection.clone()));

@@ -31,7 +31,8 @@ impl Region {
     #[pyo3(signature = (writable = false))]
     fn grant(&self, py: Python<'_>, writable: bool) -> PyResult<Grant> {
         self.watched.recheck(py)?;
-        let grant = self.region.grant(writable).or_raise(py)?.leave_open();
+        let grant =
+            self.region.grant_after(writable, self.watched.events(py)?).or_raise(py)?.leave_open();
         Ok(Grant { grant, _engine: self.engine.clone_ref(py) })
     }
 

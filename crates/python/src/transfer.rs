@@ -47,7 +47,7 @@ impl Transfer {
         })
     }
 
-    /// "shm" or "tcp"; the slower of them for a mixed batch, and None until the peer answers.
+    /// "cuda-ipc", "shm" or "tcp"; the slowest of them for a mixed batch, and None until the peer answers.
     #[getter]
     fn path(&self) -> Option<&'static str> {
         self.transfer.path().map(|path| path.name())

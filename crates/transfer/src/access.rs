@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use tensorweir_memory::fork::PerProcess;
 use tensorweir_memory::wait::{self, Deadline, Step};
-use tensorweir_memory::{Error, ErrorKind, Lock, Memory, Result};
+use tensorweir_memory::{Device, Error, ErrorKind, Event, Lock, Memory, Result};
 
 use crate::engine::closed;
 use crate::handle::{Layout, Ticket};
@@ -20,13 +20,16 @@ use crate::link::Gate;
 use crate::protocol::wire::Token;
 use crate::reactor::{Reactor, Source};
 use crate::region::Registration;
-use crate::{Handle, Peer};
+use crate::{Handle, Path, Peer, staging};
 
 /// A running peer leaves a gate in well under a millisecond; one that takes this long is stopped.
 const STOPPED_AFTER: Duration = Duration::from_secs(2);
 
 /// A connection through which grants are opened.
-pub(crate) trait Revoke: Send + Sync {
+pub(crate) trait Connection: Send + Sync {
+    /// Tells the peer that the token's tensors are ready.
+    fn announce(&self, token: Token);
+
     /// When this returns, the connection no longer touches the token's memory, and its gate is shut.
     fn revoke(&self, token: Token);
 }
@@ -34,7 +37,7 @@ pub(crate) trait Revoke: Send + Sync {
 /// One opening of a grant.
 #[derive(Clone)]
 pub(crate) struct Opener {
-    pub(crate) connection: Weak<dyn Revoke>,
+    pub(crate) connection: Weak<dyn Connection>,
     pub(crate) token: Token,
     pub(crate) peer: Peer,
     /// Present if the peer may map the memory.
@@ -52,6 +55,8 @@ struct Openings {
 /// A grant, as connections see it.
 pub(crate) struct Access {
     handle: Handle,
+    /// What must have passed before a peer touches the memory.
+    pub(crate) after: Vec<Event>,
     openings: Lock<Openings>,
 }
 
@@ -83,6 +88,8 @@ pub(crate) struct Registry {
     origin: Arc<Origin>,
     reactor: Arc<Reactor>,
     timeout: Duration,
+    /// The paths that its engine allows.
+    pub(crate) paths: Vec<Path>,
     next_id: AtomicU64,
     grants: Lock<HashMap<u64, Arc<Access>>>,
     regions: Lock<Regions>,
@@ -101,18 +108,44 @@ fn published() -> &'static Lock<HashMap<EngineId, Weak<Registry>>> {
     PUBLISHED.get_or_init(Lock::default)
 }
 
+/// Whether this process made the handle.
+pub(crate) fn is_from_here(handle: &Handle) -> bool {
+    let Origin { pid, space, .. } = handle.origin();
+    *space == Space::own().id && *pid == std::process::id()
+}
+
+/// The tensors of a handle that this process made, unless it is closed.
+pub(crate) fn memories_here(handle: &Handle) -> Option<Arc<[Memory]>> {
+    let registry = published().lock().get(&handle.origin().engine)?.upgrade()?;
+    let memories = registry.find(handle.ticket().grant)?.openings.lock().memories.clone()?;
+    match handle.ticket().part.map(|part| part as usize) {
+        Some(part) => Some(memories.get(part..=part)?.into()),
+        None => Some(memories),
+    }
+}
+
 /// Whether this process made the handle and has closed it, so that its addresses mean nothing.
 pub(crate) fn is_closed_here(handle: &Handle) -> bool {
-    let Origin { engine, pid, space, .. } = handle.origin();
-    let registry = || published().lock().get(engine)?.upgrade();
-    (*pid, *space) == (std::process::id(), Space::own().id)
-        && registry().is_none_or(|registry| registry.find(handle.ticket().grant).is_none())
+    is_from_here(handle) && memories_here(handle).is_none()
 }
 
 impl Registry {
-    pub(crate) fn new(origin: Arc<Origin>, reactor: Arc<Reactor>, timeout: Duration) -> Self {
+    pub(crate) fn new(
+        origin: Arc<Origin>,
+        reactor: Arc<Reactor>,
+        timeout: Duration,
+        paths: Vec<Path>,
+    ) -> Self {
         let regions = Lock::default();
-        Self { origin, reactor, timeout, next_id: 0.into(), grants: Lock::default(), regions }
+        Self {
+            origin,
+            reactor,
+            timeout,
+            paths,
+            next_id: 0.into(),
+            grants: Lock::default(),
+            regions,
+        }
     }
 
     pub(crate) fn publish(self: &Arc<Self>) {
@@ -141,10 +174,12 @@ impl Registry {
         memories: Arc<[Memory]>,
         layout: Arc<Layout>,
         writable: bool,
+        after: Vec<Event>,
     ) -> Arc<Access> {
         let ticket = Ticket { grant: self.next_id(), part: None, writable, key: random() };
         let access = Arc::new(Access {
             handle: Handle::new(self.origin.clone(), ticket, layout),
+            after,
             openings: Lock::new(Openings { memories: Some(memories), ..Openings::default() }),
         });
         self.grants.lock().insert(ticket.grant, access.clone());
@@ -155,8 +190,14 @@ impl Registry {
         self.grants.lock().get(&grant).cloned()
     }
 
-    /// Closes grants of the region called `name`. Safe to repeat, and to run twice at once.
-    pub(crate) fn revoke(&self, grants: &[Arc<Access>], name: &str) -> Result<()> {
+    /// Closes grants of the region called `name`, which lies on these devices besides the host. Safe to
+    /// repeat, and to run twice at once.
+    pub(crate) fn revoke(
+        &self,
+        grants: &[Arc<Access>],
+        name: &str,
+        devices: &[Device],
+    ) -> Result<()> {
         let (mut memories, mut openers) = (Vec::new(), Vec::new());
         for grant in grants {
             self.grants.lock().remove(&grant.id());
@@ -169,6 +210,8 @@ impl Registry {
                 connection.revoke(*token);
             }
         }
+
+        staging::flush(devices);
         let writing = Writing { openers: Lock::new(openers), _memories: memories };
         let deadline = &mut Deadline::after(Some(self.timeout.min(STOPPED_AFTER)));
         let step = || if writing.remains() { Step::Idle } else { Step::Done };

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tensorweir_memory::fork::ForkGuard;
-use tensorweir_memory::{Error, ErrorKind, Result, settings, warn, workers};
+use tensorweir_memory::wait::Step;
+use tensorweir_memory::{Device, Error, ErrorKind, Event, Result, device, settings, warn, workers};
 
 use crate::access::Registry;
 use crate::flight::{Flight, Leg, Load, Note};
@@ -19,7 +20,7 @@ use crate::peers::Peers;
 use crate::plan::Plan;
 use crate::reactor::Reactor;
 use crate::tensor::Source;
-use crate::{Handle, Notification, Op, Path, Peer, Region, RegionOptions, Tensors, Transfer};
+use crate::{Handle, Notification, Op, Path, Peer, Region, RegionOptions, Tensors, Transfer, View};
 
 pub(crate) fn closed() -> Error {
     Error::new(ErrorKind::Access, "the engine is closed")
@@ -131,7 +132,8 @@ impl Engine {
     /// An engine with these options.
     pub fn with_options(options: EngineOptions) -> Result<Self> {
         let EngineOptions { host, port, transports: paths, timeout } = options;
-        let (shm, tcp) = (paths.contains(&Path::Shm), paths.contains(&Path::Tcp));
+        let shm = paths.contains(&Path::Shm) || paths.contains(&Path::CudaIpc);
+        let tcp = paths.contains(&Path::Tcp);
         if paths.is_empty() {
             return Err(Error::invalid("transports must name at least one transport"));
         }
@@ -162,9 +164,14 @@ impl Engine {
         workers::start()?;
         let core = Arc::new(Core {
             origin: origin.clone(),
+            registry: Arc::new(Registry::new(
+                origin.clone(),
+                reactor.clone(),
+                timeout,
+                paths.clone(),
+            )),
             paths,
             timeout,
-            registry: Arc::new(Registry::new(origin.clone(), reactor.clone(), timeout)),
             reactor,
             inbox: Arc::default(),
             peers: Peers::default(),
@@ -201,6 +208,17 @@ impl Engine {
     pub fn connect(&self, handle: &Handle) -> Result<Peer> {
         self.start(Plan::probe(handle), None)?.wait()?;
         Ok(Peer::owner_of(handle))
+    }
+
+    /// A handle's tensors in this process as `device` reaches them, if they can be mapped.
+    #[doc(hidden)]
+    pub fn map(&self, handle: &Handle, device: Device) -> Result<Option<View>> {
+        let core = self.core()?;
+        device.check()?;
+        self.connect(handle)?;
+        let view = core.peers.link_to(core, handle)?.view(handle, device);
+        // The handle may have closed, or its owner gone, since it was opened.
+        view.map_or_else(|| self.connect(handle).map(|_| None), |view| Ok(Some(view)))
     }
 
     /// Starts to copy the handle's tensors into `local`.
@@ -270,12 +288,46 @@ impl Engine {
             })
         });
         if ready.is_ok() {
-            segments().for_each(|(segment, leg)| route(core, &leg, &segment.handle));
+            let events: Vec<_> =
+                segments().flat_map(|(segment, _)| segment.local.after.clone()).collect();
+            match Event::poll_all(&events) {
+                Some(outcome) => route_all(core, &flight, outcome),
+                None => route_after(core.clone(), flight.clone(), events),
+            }
         }
         starting.finish(ready.clone());
         flight.help_if_tiny();
         ready.map(|()| Transfer::new(flight))
     }
+}
+
+/// Starts every leg, or fails them. The caller must have a hold.
+fn route_all(core: &Arc<Core>, flight: &Arc<Flight>, start: Result<()>) {
+    for leg in flight.legs() {
+        match (&start, leg.segment().map(|segment| segment.handle.clone())) {
+            (Ok(()), Some(handle)) => route(core, &leg, &handle),
+            (Err(error), _) => leg.fail(error),
+            (_, None) => {}
+        }
+    }
+}
+
+/// Starts a flight when these events have passed. They are awaited here and not on a device's stream,
+/// where they would hold up other transfers and could not be cancelled.
+fn route_after(core: Arc<Core>, flight: Arc<Flight>, events: Vec<Event>) {
+    device::watch(move || {
+        let closed = core.peers.check_open().err();
+        let closed = closed.map(|_| Error::new(ErrorKind::Cancelled, "the engine was closed"));
+        let ended = flight.stopped().cloned().or(closed);
+        let Some(start) = ended.map(Err).or_else(|| Event::poll_all(&events)) else {
+            return Step::Idle;
+        };
+        if let Some(hold) = flight.legs().find_map(|leg| leg.hold()) {
+            route_all(&core, &flight, start);
+            hold.finish(Ok(()));
+        }
+        Step::Done
+    });
 }
 
 /// Gives a leg to its owner's connection. One that turns out to have just closed is replaced.

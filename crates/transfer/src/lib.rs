@@ -1,8 +1,8 @@
 //! Tensorweir's engine. Programs use it through the `tensorweir` crate.
 //!
 //! ```text
-//! engine -> plan (checked once) -> flight -> link::route -> mapped          (one copy)
-//!                                                        -> protocol, link  (ring or TCP)
+//! engine -> plan (checked once) -> flight -> link::route -> mapped          (one copy, by host or device)
+//!                                                        -> protocol, link  (ring or TCP, with staging)
 //! ```
 
 #![forbid(unsafe_code)]
@@ -22,6 +22,7 @@ mod plan;
 mod protocol;
 mod reactor;
 mod region;
+mod staging;
 mod tensor;
 mod transfer;
 
@@ -29,6 +30,8 @@ pub use engine::{Channel, Engine, EngineOptions, Target};
 pub use handle::Handle;
 pub use identity::Peer;
 pub use inbox::Notification;
+#[doc(hidden)]
+pub use mapped::View;
 pub use plan::{Blocks, Op, Selection, Spans};
 pub use region::{Grant, Region, RegionOptions};
 pub use tensor::{DType, Tensor, Tensors};

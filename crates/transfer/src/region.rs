@@ -6,14 +6,14 @@ use std::sync::{Arc, Weak};
 
 use tensorweir_memory::fork::ForkGuard;
 use tensorweir_memory::wait::Deadline;
-use tensorweir_memory::{Error, ErrorKind, Lock, Result, warn};
+use tensorweir_memory::{Device, Error, ErrorKind, Event, Lock, Memory, Result, warn};
 
 use crate::access::{Access, Registry};
 use crate::engine::forked;
 use crate::flight::Flight;
 use crate::handle::Layout;
 use crate::tensor::Source;
-use crate::{Handle, Tensors};
+use crate::{Handle, Path, Tensors};
 
 /// How to register tensors.
 #[derive(Clone, Debug)]
@@ -51,6 +51,7 @@ pub(crate) struct Registration {
     id: u64,
     options: RegionOptions,
     layout: Arc<Layout>,
+    devices: Vec<Device>,
     registry: Arc<Registry>,
     state: Lock<State>,
 }
@@ -73,7 +74,7 @@ impl Registration {
         Ok(())
     }
 
-    fn grant(&self, writable: bool) -> Result<Arc<Access>> {
+    fn grant(&self, writable: bool, mut after: Vec<Event>) -> Result<Arc<Access>> {
         if writable && !self.options.writable {
             return Err(Error::new(
                 ErrorKind::Access,
@@ -84,14 +85,16 @@ impl Registration {
             ));
         }
         let mut state = self.state.lock();
-        let memories = state.tensors.as_ref().ok_or_else(|| self.closed())?.memories.clone();
-        let access = self.registry.grant(memories, self.layout.clone(), writable);
+        let tensors = state.tensors.as_ref().ok_or_else(|| self.closed())?;
+        after.extend_from_slice(&tensors.after);
+        let access =
+            self.registry.grant(tensors.memories.clone(), self.layout.clone(), writable, after);
         state.grants.insert(access.id(), access.clone());
         Ok(access)
     }
 
     fn revoke(&self, grants: &[Arc<Access>]) -> Result<()> {
-        self.registry.revoke(grants, &self.options.name)?;
+        self.registry.revoke(grants, &self.options.name, &self.devices)?;
         let mut state = self.state.lock();
         grants.iter().for_each(|grant| drop(state.grants.remove(&grant.id())));
         Ok(())
@@ -110,6 +113,16 @@ impl Registration {
         }
         revoked.map(|()| self.registry.forget_region(self.id))
     }
+}
+
+/// The memories, with those on a device made ready for peers to map where that is possible. A peer
+/// that would have mapped one of the others is told, and warns.
+fn exported(memories: &[Memory]) -> Arc<[Memory]> {
+    let export = |memory: &Memory| {
+        let is_on_device = !memory.device().is_host() && memory.len_bytes() > 0;
+        is_on_device.then(|| memory.exported().ok()).flatten().unwrap_or_else(|| memory.clone())
+    };
+    memories.iter().map(export).collect()
 }
 
 /// Registered tensors. It holds their memory until it is closed or dropped.
@@ -136,12 +149,25 @@ impl Region {
         }
         let (id, writable) = (registry.next_id(), options.writable);
         let layout = Arc::new(Layout::of(&tensors)?);
-        let tensors = Some(Tensors { source: Source::Caller, ..tensors });
+        let mut devices = Vec::new();
+        for device in tensors.memories.iter().map(Memory::device).filter(|it| !it.is_host()) {
+            devices.extend((!devices.contains(&device)).then_some(device));
+        }
+        let is_shared = !devices.is_empty() && registry.paths.contains(&Path::CudaIpc);
+        let memories =
+            if is_shared { exported(&tensors.memories) } else { tensors.memories.clone() };
+        let tensors = Some(Tensors { source: Source::Caller, memories, ..tensors });
         let state = Lock::new(State { tensors, ..State::default() });
-        let registration =
-            Arc::new(Registration { id, options, layout, registry: registry.clone(), state });
+        let registration = Arc::new(Registration {
+            id,
+            options,
+            layout,
+            devices,
+            registry: registry.clone(),
+            state,
+        });
         registry.add_region(id, registration.clone())?;
-        let handle = registration.grant(writable)?.handle().clone();
+        let handle = registration.grant(writable, Vec::new())?.handle().clone();
         Ok(Self { registration: ForkGuard::new(registration), handle, close_on_drop: true })
     }
 
@@ -152,8 +178,17 @@ impl Region {
 
     /// A further handle, which can be closed alone. Cheap enough to make for each request.
     pub fn grant(&self, writable: bool) -> Result<Grant> {
+        self.grant_after(writable, [])
+    }
+
+    /// The same, through which peers touch nothing until these events have passed.
+    pub fn grant_after(
+        &self,
+        writable: bool,
+        events: impl IntoIterator<Item = Event>,
+    ) -> Result<Grant> {
         let registration = self.registration.get().ok_or_else(forked)?;
-        let access = registration.grant(writable)?;
+        let access = registration.grant(writable, events.into_iter().collect())?;
         let handle = access.handle().clone();
         Ok(Grant {
             of: ForkGuard::new((registration.clone(), access)),

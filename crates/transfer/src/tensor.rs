@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tensorweir_memory::{Error, Memory, Result, pool};
+use tensorweir_memory::{Device, Error, Event, Memory, Result};
 
 use crate::limits::{self, MAX_DIMENSIONS};
 use crate::region::Registration;
@@ -103,11 +103,21 @@ impl Tensor {
 
     /// A tensor on pool memory with unspecified contents, which the ledger counts under `name`.
     pub fn empty(shape: impl Into<Vec<usize>>, dtype: DType, name: &str) -> Result<Self> {
-        let form = Form { dtype, shape: shape.into() };
-        Ok(Self { memory: pool::allocate(form.len_bytes()?, name)?, form })
+        Self::empty_on(Device::Cpu, shape, dtype, name)
     }
 
-    /// The same, filled with zeros.
+    /// The same on any device. See [`Device::allocate`].
+    pub fn empty_on(
+        device: Device,
+        shape: impl Into<Vec<usize>>,
+        dtype: DType,
+        name: &str,
+    ) -> Result<Self> {
+        let form = Form { dtype, shape: shape.into() };
+        Ok(Self { memory: device.allocate(form.len_bytes()?, name)?, form })
+    }
+
+    /// A tensor on pool memory, filled with zeros.
     pub fn zeros(shape: impl Into<Vec<usize>>, dtype: DType, name: &str) -> Result<Self> {
         Self::empty(shape, dtype, name).inspect(|tensor| tensor.memory.fill(0))
     }
@@ -149,6 +159,8 @@ pub struct Tensors {
     pub(crate) forms: Arc<[Form]>,
     pub(crate) is_list: bool,
     pub(crate) source: Source,
+    /// What must have passed before they are touched.
+    pub(crate) after: Vec<Event>,
 }
 
 #[derive(Clone, Default)]
@@ -162,6 +174,14 @@ pub(crate) enum Source {
 }
 
 impl Tensors {
+    /// Has a transfer, or the peers of a region, leave them alone until a device's work has run.
+    /// No thread waits for that.
+    #[must_use]
+    pub fn after(mut self, event: Event) -> Self {
+        self.after.extend((!matches!(event.poll(), Some(Ok(())))).then_some(event));
+        self
+    }
+
     pub(crate) fn check_open(&self) -> Result<()> {
         if let Source::Refused(error) = &self.source { Err(error.clone()) } else { Ok(()) }
     }
@@ -174,6 +194,7 @@ impl From<Tensor> for Tensors {
             forms: [form].into(),
             is_list: false,
             source: Source::Caller,
+            after: Vec::new(),
         }
     }
 }
@@ -193,6 +214,7 @@ impl From<Vec<Tensor>> for Tensors {
             forms: forms.into(),
             is_list: true,
             source: Source::Caller,
+            after: Vec::new(),
         }
     }
 }

@@ -23,15 +23,18 @@ pub enum Path {
     Shm,
     /// Sockets.
     Tcp,
+    /// An owner's GPU memory on this host, mapped and copied once by a GPU.
+    CudaIpc,
 }
 
 impl Path {
     /// Every path, the most preferred first.
-    pub const ALL: &[Self] = &[Self::Shm, Self::Tcp];
+    pub const ALL: &[Self] = &[Self::CudaIpc, Self::Shm, Self::Tcp];
 
-    /// `shm` or `tcp`.
+    /// `cuda-ipc`, `shm` or `tcp`.
     pub fn name(self) -> &'static str {
         match self {
+            Self::CudaIpc => "cuda-ipc",
             Self::Shm => "shm",
             Self::Tcp => "tcp",
         }

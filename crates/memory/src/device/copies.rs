@@ -199,9 +199,8 @@ unsafe fn copy_blocks_on_host(arguments: &[u64]) {
 unsafe fn copy_spans_on_host(arguments: &[u64]) {
     let &[table, tiles, _] = arguments else { return };
     // SAFETY: the table has three words for each tile.
-    for &[to, from, len] in
-        unsafe { std::slice::from_raw_parts::<[u64; 3]>(table as _, tiles as _) }
-    {
+    let table: &[[u64; 3]] = unsafe { std::slice::from_raw_parts(table as _, tiles as usize) };
+    for &[to, from, len] in table {
         // SAFETY: the caller has checked each tile.
         unsafe { (to as *mut u8).copy_from(from as _, len as usize) };
     }

@@ -21,7 +21,9 @@ const MAX_SPARE_BYTES: usize = 64 << 20;
 
 /// A mapping's pin for each kind of device; `None` where the driver has refused.
 #[derive(Default)]
-pub(crate) struct Pins(Vec<(Discriminant<Device>, Option<(Held, Claim)>)>);
+pub(crate) struct Pins(Vec<(Discriminant<Device>, Option<Locked>)>);
+
+type Locked = (Held, Claim);
 
 impl Pins {
     pub(crate) fn is_empty(&self) -> bool {
@@ -30,7 +32,7 @@ impl Pins {
 }
 
 /// Claims locked bytes, and gives them back unless `take` succeeds.
-fn locked(holder: &str, len: usize, take: impl FnOnce() -> Result<Held>) -> Result<(Held, Claim)> {
+fn locked(holder: &str, len: usize, take: impl FnOnce() -> Result<Held>) -> Result<Locked> {
     let claim = || ledger::claim(Resource::LockedBytes, "cpu", holder, len as u64);
     let claim = claim().or_else(|_| {
         reaper::settle();

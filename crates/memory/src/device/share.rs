@@ -36,8 +36,10 @@ pub struct Export {
     key: (Device, u64),
 }
 
-fn exports() -> &'static Lock<HashMap<(Device, u64), Weak<Export>>> {
-    static EXPORTS: PerProcess<Lock<HashMap<(Device, u64), Weak<Export>>>> = PerProcess::new();
+type Exports = HashMap<(Device, u64), Weak<Export>>;
+
+fn exports() -> &'static Lock<Exports> {
+    static EXPORTS: PerProcess<Lock<Exports>> = PerProcess::new();
     EXPORTS.get_or_init(Lock::default)
 }
 

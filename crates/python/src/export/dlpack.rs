@@ -6,16 +6,19 @@ use std::sync::Arc;
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyCapsule};
+use pyo3::types::{PyCapsule, PyDict};
 use tensorweir::limits::MAX_DIMENSIONS;
-use tensorweir::{DType, Memory, Tensor};
+use tensorweir::{DType, Device, Memory, Tensor};
 
-use super::{not_contiguous, not_on_host};
+use super::{Watched, not_contiguous, unsupported};
+use crate::device::{DEFAULT_STREAM, Producer};
 use crate::errors::OrRaise;
 use crate::interpreter::Deferred;
 
 const CPU: i32 = 1;
+const CUDA: i32 = 2;
 const PINNED_CPU: i32 = 3;
+const ROCM: i32 = 10;
 const READ_ONLY: u64 = 1;
 const IS_COPY: u64 = 2;
 
@@ -66,17 +69,36 @@ fn dtype(Raw { code, bits, lanes, .. }: &Raw) -> PyResult<DType> {
     }
 }
 
-pub(super) fn export(value: &Bound<'_, PyAny>) -> PyResult<Tensor> {
-    let py = value.py();
-    let newest = [("max_version", (1, 0))].into_py_dict(py)?;
-    let capsule = match value.call_method("__dlpack__", (), Some(&newest)) {
-        Err(error) if error.is_instance_of::<PyTypeError>(py) => value.call_method0("__dlpack__"),
+/// The exporter, and the capsule that keeps its memory.
+pub(super) struct Held(Py<PyAny>, #[expect(dead_code, reason = "it is only held")] Py<PyCapsule>);
+
+impl Held {
+    /// DLPack names no stream of the producer's. Exporting again has it order ours after its own.
+    pub(super) fn order_default_stream(&self, py: Python<'_>) -> PyResult<()> {
+        capsule(self.0.bind(py), true).map(drop)
+    }
+}
+
+fn capsule<'py>(value: &Bound<'py, PyAny>, is_on_gpu: bool) -> PyResult<Bound<'py, PyCapsule>> {
+    let (py, options) = (value.py(), PyDict::new(value.py()));
+    if is_on_gpu {
+        options.set_item("stream", DEFAULT_STREAM)?;
+    }
+    options.set_item("max_version", (1, 0))?;
+    let capsule = match value.call_method("__dlpack__", (), Some(&options)) {
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+            options.del_item("max_version")?;
+            value.call_method("__dlpack__", (), Some(&options))
+        }
         result => result,
     };
-    let capsule = capsule.map_err(|cause| {
-        PyValueError::new_err(format!("the tensor cannot be exported: {cause}"))
-    })?;
-    let capsule = capsule.cast_into::<PyCapsule>()?;
+    let refused = |cause| PyValueError::new_err(format!("the tensor cannot be exported: {cause}"));
+    Ok(capsule.map_err(refused)?.cast_into()?)
+}
+
+pub(super) fn export(value: &Bound<'_, PyAny>, watched: &mut Watched) -> PyResult<Tensor> {
+    let py = value.py();
+    let capsule = capsule(value, false)?;
     let (raw, flags) = match capsule.pointer_checked(Some(c"dltensor_versioned")) {
         Ok(pointer) => {
             // SAFETY: in every version, a capsule of this name starts with its version.
@@ -93,12 +115,14 @@ pub(super) fn export(value: &Bound<'_, PyAny>) -> PyResult<Tensor> {
             (unsafe { pointer.cast::<Raw>().as_ref() }, 0)
         }
     };
-    if ![CPU, PINNED_CPU].contains(&raw.device_type) {
-        return Err(not_on_host(format_args!(
-            "{} of DLPack type {}",
-            raw.device_id, raw.device_type
-        )));
-    }
+    let device = match (raw.device_type, raw.device_id) {
+        (CPU | PINNED_CPU, _) => Device::Cpu,
+        (CUDA, ordinal @ 0..) => Device::Cuda(ordinal as u32),
+        (ROCM, ordinal) => return Err(unsupported(format_args!("{ordinal} of ROCm"))),
+        (kind, ordinal) => {
+            return Err(unsupported(format_args!("{ordinal} of DLPack type {kind}")));
+        }
+    };
     if flags & IS_COPY != 0 || !(0..=MAX_DIMENSIONS as i32).contains(&raw.ndim) {
         return Err(PyValueError::new_err("the tensor does not export its own memory"));
     }
@@ -121,8 +145,16 @@ pub(super) fn export(value: &Bound<'_, PyAny>) -> PyResult<Tensor> {
         raw.data.wrapping_add(raw.byte_offset as usize),
         elements.saturating_mul(dtype.size_bytes()),
     );
-    let owner = Arc::new(Deferred::new(Box::new(capsule.clone().unbind())));
+    let held = Held(value.clone().unbind(), capsule.clone().unbind());
+    let owner = Arc::new(Deferred::new(Box::new(held)));
+    let (class, producer) = (value.get_type().as_ptr() as usize, Producer::Other(device));
+    let is_known = watched.others.iter().any(|(its, by, _)| (*its, *by) == (class, producer));
+    if !(device.is_host() || is_known) {
+        watched.others.push((class, producer, Arc::downgrade(&owner)));
+        watched.add_producer(producer);
+    }
+    let writable = flags & READ_ONLY == 0;
     // SAFETY: the producer keeps these contiguous bytes in place until the capsule is destroyed.
-    let memory = unsafe { Memory::from_raw(address, len_bytes, flags & READ_ONLY == 0, owner) };
+    let memory = unsafe { Memory::from_raw_on(device, address, len_bytes, writable, owner) };
     Tensor::new(memory, shape, dtype).or_raise(py)
 }

@@ -1,7 +1,7 @@
 //! Borrowing the memory of Python's tensors.
 //!
 //! Each kind of tensor yields a [`Tensor`] whose owner holds whatever keeps its bytes in place.
-//! Only contiguous host memory is accepted, so that bytes always move in their logical order.
+//! Only contiguous memory is accepted, so that bytes always move in their logical order.
 
 #![allow(unsafe_code)]
 
@@ -9,6 +9,7 @@ mod anchor;
 mod buffer;
 mod dlpack;
 mod torch;
+mod watched;
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -16,7 +17,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PyTuple};
 use tensorweir::limits::{self, MAX_TENSORS};
 use tensorweir::{DType, Tensor, Tensors};
-pub(crate) use torch::Watched;
+pub(crate) use watched::Watched;
 
 use crate::arguments::wrong_type;
 use crate::errors::OrRaise;
@@ -37,19 +38,19 @@ pub(crate) fn export(value: &Bound<'_, PyAny>) -> PyResult<(Tensors, Watched)> {
     Ok((tensors.into(), watched))
 }
 
-fn export_one(value: &Bound<'_, PyAny>, watched: &mut Watched) -> PyResult<Tensor> {
+pub(crate) fn export_one(value: &Bound<'_, PyAny>, watched: &mut Watched) -> PyResult<Tensor> {
     if buffer::is_exporter(value) {
         match buffer::export(value) {
             // Some frameworks offer a buffer only for the dtypes that it can name.
             Err(_) if !buffer::is_ndarray(value)? && value.hasattr("__dlpack__")? => {
-                dlpack::export(value)
+                dlpack::export(value, watched)
             }
             result => result,
         }
     } else if torch::is_tensor(value)? {
         torch::export(value, watched)
     } else if value.hasattr("__dlpack__")? {
-        dlpack::export(value)
+        dlpack::export(value, watched)
     } else {
         Err(wrong_type("a tensor", "an object with DLPack or the buffer protocol", value))
     }
@@ -62,9 +63,9 @@ fn not_contiguous() -> PyErr {
     )
 }
 
-fn not_on_host(device: impl std::fmt::Display) -> PyErr {
+fn unsupported(device: impl std::fmt::Display) -> PyErr {
     PyValueError::new_err(format!(
-        "the tensor is on device {device}, and only CPU memory is supported"
+        "the tensor is on device {device}, and only CPU and CUDA memory are supported"
     ))
 }
 

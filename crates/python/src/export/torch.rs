@@ -1,78 +1,30 @@
 //! torch's tensors, which DLPack does not keep alive.
 //!
 //! `set_` and `.data =` free a tensor's memory under a DLPack export, so we hold its storage. Memory
-//! that is still in use when our call returns is also given an [`Anchor`].
+//! that is still in use when our call returns is also given an [`Anchor`], if it is the host's. On a
+//! GPU an anchor would hide the allocation from `record_stream`, and corrupt correct programs.
 
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyTuple};
-use tensorweir::{Memory, Tensor};
+use pyo3::types::PyDict;
+use tensorweir::{Device, Memory, Tensor};
 
 use super::anchor::Anchor;
-use super::{dtype_of, not_contiguous, not_on_host};
+use super::{Watched, dtype_of, not_contiguous, unsupported};
+use crate::device::Producer;
 use crate::errors::OrRaise;
 use crate::interpreter::Deferred;
 
-struct Held {
-    tensor: Py<PyAny>,
-    storage: Py<PyAny>,
-    address: usize,
-    anchor: OnceLock<Arc<Anchor>>,
-}
-
-/// The torch tensors behind some memory, for as long as the engine holds that memory.
-#[derive(Default)]
-pub(crate) struct Watched(Vec<Weak<Deferred<Held>>>);
-
-impl Watched {
-    fn held(&self) -> impl Iterator<Item = Arc<Deferred<Held>>> {
-        self.0.iter().filter_map(Weak::upgrade)
-    }
-
-    /// Keeps their bytes in place for as long as the engine holds them.
-    pub(crate) fn anchor(&self, py: Python<'_>, for_good: bool) -> PyResult<()> {
-        for held in self.held() {
-            let Held { tensor, storage, anchor, .. } = held.get();
-            let made = Anchor::of(tensor.bind(py), storage.bind(py))?;
-            if for_good {
-                made.lock_for_good(py)?;
-            }
-            let _ = anchor.set(made);
-        }
-        // Another thread may have run since the addresses were read.
-        self.recheck(py)
-    }
-
-    /// Refuses tensors that are no longer where they were.
-    pub(crate) fn recheck(&self, py: Python<'_>) -> PyResult<()> {
-        for held in self.held() {
-            let Held { tensor, address, .. } = held.get();
-            if tensor.bind(py).call_method0(intern!(py, "data_ptr"))?.extract::<usize>()?
-                != *address
-            {
-                return Err(PyValueError::new_err(
-                    "a tensor has moved to other memory while in use (by set_, .data = or \
-                     share_memory_); if it is registered, close its region and register it again",
-                ));
-            }
-        }
-        Ok(())
-    }
-
-    /// Tells autograd that they are being written.
-    pub(crate) fn bump_versions(&self, py: Python<'_>) -> PyResult<()> {
-        static INCREMENT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        if self.0.is_empty() {
-            return Ok(());
-        }
-        let tensors: Vec<_> = self.held().map(|held| held.get().tensor.clone_ref(py)).collect();
-        let increment = INCREMENT.import(py, "tensorweir.torch._memory", "_increment_version")?;
-        increment.call1((PyTuple::new(py, tensors)?,)).map(drop)
-    }
+pub(super) struct Held {
+    pub(super) tensor: Py<PyAny>,
+    pub(super) storage: Py<PyAny>,
+    pub(super) address: usize,
+    pub(super) is_on_host: bool,
+    pub(super) anchor: OnceLock<Arc<Anchor>>,
 }
 
 /// Never imports torch: if nothing has, this is no tensor of its.
@@ -87,12 +39,26 @@ pub(super) fn is_tensor(value: &Bound<'_, PyAny>) -> PyResult<bool> {
     value.is_instance(CLASS.import(py, "torch", "Tensor")?)
 }
 
+fn device_of(tensor: &Bound<'_, PyAny>) -> PyResult<Device> {
+    static HIP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let py = tensor.py();
+    if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+        return Ok(Device::Cpu);
+    }
+    if !tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
+        return Err(unsupported(tensor.getattr("device")?));
+    }
+    // torch calls AMD's GPUs cuda too.
+    if !HIP.import(py, "torch.version", "hip")?.is_none() {
+        return Err(unsupported(format_args!("{} of ROCm", tensor.getattr("device")?)));
+    }
+    Ok(Device::Cuda(tensor.call_method0(intern!(py, "get_device"))?.extract()?))
+}
+
 pub(super) fn export(tensor: &Bound<'_, PyAny>, watched: &mut Watched) -> PyResult<Tensor> {
     let py = tensor.py();
     let ask = |object: &Bound<'_, PyAny>, name| object.call_method0(name)?.extract::<usize>();
-    if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
-        return Err(not_on_host(tensor.getattr("device")?));
-    }
+    let device = device_of(tensor)?;
     let locate = || -> PyResult<_> {
         let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
         let start = ask(&storage, intern!(py, "data_ptr"))?;
@@ -129,12 +95,16 @@ pub(super) fn export(tensor: &Bound<'_, PyAny>, watched: &mut Watched) -> PyResu
         tensor: tensor.clone().unbind(),
         storage: storage.unbind(),
         address,
+        is_on_host: device.is_host(),
         anchor: OnceLock::new(),
     };
     let owner = Arc::new(Deferred::new(Box::new(held)));
-    watched.0.push(Arc::downgrade(&owner));
+    watched.torch.push(Arc::downgrade(&owner));
+    if !device.is_host() {
+        watched.add_producer(Producer::Torch(device));
+    }
     // SAFETY: the bytes lie inside the storage, which the owner holds, and anchors before the
-    // program can run on.
-    let memory = unsafe { Memory::from_raw(address as _, len_bytes, true, owner) };
+    // program can run on. On a GPU only `resize_` can free them, which the manual forbids.
+    let memory = unsafe { Memory::from_raw_on(device, address as _, len_bytes, true, owner) };
     Tensor::new(memory, shape, dtype).or_raise(py)
 }

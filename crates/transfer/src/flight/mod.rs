@@ -20,7 +20,8 @@ use tensorweir_memory::{
 };
 
 use crate::limits::MAX_IN_FLIGHT;
-use crate::plan::{Cursor, Extent, Plan, Segment, Side, Window};
+use crate::plan::{Bound, Cursor, Extent, MAX_CHUNK_SPANS, Plan, Segment, Side, Window};
+use crate::staging::Stage;
 use crate::{Handle, Path};
 
 const SMALL_BYTES: u64 = 256 << 10;
@@ -319,9 +320,18 @@ impl Leg {
 
     /// The next chunk, of at most `most_bytes`.
     pub(crate) fn pull(&self, most_bytes: usize) -> Option<Chunk> {
+        self.pull_within(Bound { len_bytes: most_bytes, spans: MAX_CHUNK_SPANS })
+    }
+
+    /// A hold on its flight, unless all of it has been pulled.
+    pub(crate) fn hold(&self) -> Option<Hold> {
+        self.flight.legs[self.index].lock().as_ref().map(|_| Hold::new(&self.flight))
+    }
+
+    pub(crate) fn pull_within(&self, bound: Bound) -> Option<Chunk> {
         let mut slot = self.flight.legs[self.index].lock();
         let Rest { segment, cursor } = slot.as_mut()?;
-        let window = cursor.advance(segment, most_bytes);
+        let window = cursor.advance(segment, bound);
         let is_last = cursor.is_at_end(segment);
         let (segment, hold) = match is_last {
             true => (slot.take()?.segment, Hold::adopt(self.flight.clone())),
@@ -360,6 +370,13 @@ impl Chunk {
         self.extent(Side::Local)
             .expand(&self.segment.local.memories, is_destination, list)
             .expect("the plan was checked");
+    }
+
+    /// Room for the chunk's bytes on their way to or from a device, if its tensors need that.
+    pub(crate) fn stage(&self) -> Option<Result<Stage>> {
+        let (device, memories) = (self.segment.device?, &self.segment.local.memories);
+        let pieces = self.extent(Side::Local).pieces(memories).expect("the plan was checked");
+        Some(Stage::new(device, memories, pieces))
     }
 
     pub(crate) fn stores(&self) -> Stores {

@@ -5,12 +5,11 @@
 //! socket only by dropping the bridge, which every [`Gate`] holds; so once the owner sees the socket
 //! closed, nobody is inside a gate.
 
-use std::collections::HashMap;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{
@@ -20,21 +19,22 @@ use rustix::net::{
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
 use tensorweir_memory::fork::Descriptor;
-use tensorweir_memory::{Lock, Memory, SharedFile, Slab, lifeline, map_shared, warn_once};
+use tensorweir_memory::{Lock, Memory, SharedFile, lifeline, map_shared};
 
-use super::{Gate, ring};
+use super::offer::{Borrowed, Lent};
+use super::ring;
 use crate::limits::MAX_OPEN_HANDLES;
-use crate::protocol::wire::{Place, Token};
+
 use crate::reactor;
 
 pub(super) const GATES_AT: usize = ring::END;
 pub(super) const SHARED_BYTES: usize = GATES_AT + MAX_OPEN_HANDLES * size_of::<u64>();
 /// Slabs in one packet.
-const BATCH: usize = 32;
+pub(super) const BATCH: usize = 32;
 
 /// A packet on the socket.
 #[derive(Serialize, Deserialize)]
-enum Packet {
+pub(super) enum Packet {
     /// Look at the rings.
     Bell,
     /// Comes with the shared file.
@@ -43,40 +43,19 @@ enum Packet {
     Lifeline,
     /// Comes with these slabs' files.
     Slabs(Vec<u64>),
-    /// These slabs have left the pool; unmap them, or their memory stays committed.
+    /// These slabs and exports are gone; unmap them, or their memory stays committed.
     Forget(Vec<u64>),
-}
-
-#[derive(Default)]
-struct Lent {
-    slabs: HashMap<u64, Weak<Slab>>,
-    /// Left the pool, but the peer has not been told since its socket was full.
-    untold: Vec<u64>,
 }
 
 pub(crate) struct Bridge {
     socket: Descriptor<Socket>,
     /// Made by the dialler, so the owner has it only after the first packet.
     shared: OnceLock<Memory>,
-    key: u64,
-    lent: Lock<Lent>,
-    borrowed: Lock<HashMap<u64, Memory>>,
+    pub(super) key: u64,
+    pub(super) lent: Lock<Lent>,
+    pub(super) borrowed: Lock<Borrowed>,
     has_sent_lifeline: AtomicBool,
     lifeline: OnceLock<Memory>,
-}
-
-/// Attached to a slab that the peer has mapped.
-struct Loan(Weak<Bridge>, u64);
-
-impl Drop for Loan {
-    fn drop(&mut self) {
-        if let Some(bridge) = self.0.upgrade() {
-            let mut lent = bridge.lent.lock();
-            lent.slabs.remove(&self.1);
-            lent.untold.push(self.1);
-            bridge.tell_untold(&mut lent);
-        }
-    }
 }
 
 impl Bridge {
@@ -109,7 +88,7 @@ impl Bridge {
         self.shared.get()
     }
 
-    fn send(&self, packet: &Packet, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+    pub(super) fn send(&self, packet: &Packet, files: &[BorrowedFd<'_>]) -> io::Result<()> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if !files.is_empty() {
@@ -175,86 +154,25 @@ impl Bridge {
             // A slab that cannot be mapped is reported when a handle needs it.
             Packet::Slabs(ids) => {
                 let map = |(id, file): (u64, OwnedFd)| Some((id, map_shared(file.as_fd()).ok()?));
-                self.borrowed.lock().extend(ids.into_iter().zip(files).filter_map(map));
+                self.borrowed.lock().slabs.extend(ids.into_iter().zip(files).filter_map(map));
             }
-            Packet::Forget(ids) => ids.iter().for_each(|id| drop(self.borrowed.lock().remove(id))),
+            Packet::Forget(ids) => {
+                for id in ids {
+                    let mut borrowed = self.borrowed.lock();
+                    let gone = (borrowed.slabs.remove(&id), borrowed.exports.remove(&id));
+                    drop(borrowed);
+                    drop(gone);
+                }
+            }
         }
         Ok(())
     }
 
-    fn tell_untold(&self, lent: &mut Lent) {
-        while !lent.untold.is_empty() {
-            let from = lent.untold.len().saturating_sub(BATCH);
-            if self.send(&Packet::Forget(lent.untold[from..].to_vec()), &[]).is_err() {
-                return;
-            }
-            lent.untold.truncate(from);
-        }
-    }
-
-    /// Sends the peer the slabs of these tensors and says where each is, if all are pool memory.
-    pub(crate) fn offer(self: &Arc<Self>, memories: &[Memory]) -> Option<Vec<Place>> {
+    pub(super) fn send_lifeline(&self) {
         if let (false, Some(file)) = (self.has_sent_lifeline.swap(true, Relaxed), lifeline::file())
         {
             let _ = self.send(&Packet::Lifeline, &[file]);
         }
-        let (mut places, mut slabs) = (Vec::with_capacity(memories.len()), HashMap::new());
-        for memory in memories {
-            if memory.len_bytes() == 0 {
-                places.push(Place { slab: 0, offset: 0 });
-                continue;
-            }
-            let (slab, offset) = memory.slab()?;
-            places.push(Place { slab: slab.tag().id(), offset });
-            slabs.insert(slab.tag().id(), slab);
-        }
-        let mut lent = self.lent.lock();
-        let new: Vec<_> =
-            slabs.values().filter(|slab| !lent.slabs.contains_key(&slab.tag().id())).collect();
-        for batch in new.chunks(BATCH) {
-            let (ids, files): (_, Vec<_>) =
-                batch.iter().map(|slab| (slab.tag().id(), slab.as_fd())).unzip();
-            if let Err(cause) = self.send(&Packet::Slabs(ids), &files) {
-                if !self.is_closed() {
-                    warn_once!(
-                        "pool memory cannot be passed to a peer ({cause}), so it goes through a ring and is copied twice"
-                    );
-                }
-                return None;
-            }
-            for slab in batch {
-                lent.slabs.insert(slab.tag().id(), Arc::downgrade(slab));
-                slab.tag().attach(self.key, Box::new(Loan(Arc::downgrade(self), slab.tag().id())));
-            }
-        }
-        Some(places)
-    }
-
-    /// The tensors that the peer offered, in this process.
-    pub(crate) fn map(
-        self: &Arc<Self>,
-        token: Token,
-        places: &[Place],
-        lens: &[usize],
-    ) -> Option<Mapping> {
-        let gate = ((token.slot as usize) < MAX_OPEN_HANDLES).then(|| self.gate(token))?;
-        let find = || -> Option<Arc<[Memory]>> {
-            let borrowed = self.borrowed.lock();
-            let find = |(tensor, &len): (usize, &usize)| {
-                let Place { slab, offset } = places.get(tensor)?;
-                let memory = if len == 0 { self.shared()? } else { borrowed.get(slab)? };
-                memory.slice(*offset..offset.checked_add(len)?)
-            };
-            lens.iter().enumerate().map(find).collect()
-        };
-        let memories = find().or_else(|| self.receive().ok().and_then(|_| find()));
-        if memories.is_none() && gate.is_open() {
-            warn_once!(
-                "a peer's pool memory cannot be mapped (this process is out of descriptors or \
-                 address space), so it goes through a ring and is copied twice"
-            );
-        }
-        Some(Mapping { memories: memories?, gate })
     }
 
     /// Whether the owner lives, if its lifeline tells. That needs no system call, and it does not
@@ -268,18 +186,4 @@ impl Bridge {
         let mut polled = [PollFd::new(&self.socket, PollFlags::RDHUP)];
         rustix::io::retry_on_intr(|| poll(&mut polled, Some(&Timespec::default()))) == Ok(1)
     }
-}
-
-impl Drop for Bridge {
-    fn drop(&mut self) {
-        for slab in self.lent.lock().slabs.values().filter_map(Weak::upgrade) {
-            slab.tag().detach(self.key);
-        }
-    }
-}
-
-/// An owner's tensors, mapped into this process.
-pub(crate) struct Mapping {
-    pub(crate) memories: Arc<[Memory]>,
-    pub(crate) gate: Gate,
 }

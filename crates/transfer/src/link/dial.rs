@@ -49,7 +49,7 @@ pub(crate) fn accepted(
 ) -> io::Result<Box<dyn Carrier>> {
     Ok(match path {
         Path::Tcp => Box::new(Tcp::new(socket, timeout)?),
-        Path::Shm => {
+        _ => {
             check_same_user(&socket)?;
             Box::new(Ring::new(Bridge::accepted(socket), false))
         }
@@ -79,7 +79,7 @@ pub(crate) struct Dial {
 impl Dial {
     pub(crate) fn new(own: &Origin, paths: &[Path], owner: &Origin, timeout: Duration) -> Self {
         let same_host = own.host == owner.host;
-        let unix = (owner.shm && paths.contains(&Path::Shm)).then_some(Route::Unix(owner.engine));
+        let unix = (owner.shm && own.shm).then_some(Route::Unix(owner.engine));
         let allowed = if paths.contains(&Path::Tcp) { &owner.addresses[..] } else { &[] };
         let reachable = allowed.iter().filter(|address| same_host || !address.ip().is_loopback());
         let routes: VecDeque<_> =

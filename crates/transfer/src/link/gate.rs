@@ -74,7 +74,7 @@ impl Gate {
         }
     }
 
-    pub(super) fn is_open(&self) -> bool {
+    pub(crate) fn is_open(&self) -> bool {
         self.admits(self.word().load(Acquire))
     }
 
@@ -89,11 +89,33 @@ impl Gate {
 
     /// Runs a copy into the mapping, and keeps `close` from returning meanwhile. False if shut.
     pub(crate) fn write(&self, copy: impl FnOnce()) -> bool {
-        let enter = |word| self.admits(word).then_some(word + 1);
-        self.word().fetch_update(AcqRel, Acquire, enter).is_ok() && {
+        self.try_enter() && {
             copy();
-            self.word().fetch_sub(1, Release);
+            self.leave();
             true
         }
+    }
+
+    /// The same for a copy that ends later.
+    pub(crate) fn enter(&self) -> Option<Pass> {
+        self.try_enter().then(|| Pass(self.clone()))
+    }
+
+    fn try_enter(&self) -> bool {
+        let enter = |word| self.admits(word).then_some(word + 1);
+        self.word().fetch_update(AcqRel, Acquire, enter).is_ok()
+    }
+
+    fn leave(&self) {
+        self.word().fetch_sub(1, Release);
+    }
+}
+
+/// A writer inside a gate, which leaves when it is dropped.
+pub(crate) struct Pass(Gate);
+
+impl Drop for Pass {
+    fn drop(&mut self) {
+        self.0.leave();
     }
 }

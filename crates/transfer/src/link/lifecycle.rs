@@ -12,10 +12,10 @@ use tensorweir_memory::ledger::{self, Claim, Resource};
 use tensorweir_memory::{Error, ErrorKind, Lock, Result};
 
 use super::dial::Dial;
-use super::{Broken, Carrier, Link, Live, Pipeline, route};
+use super::{Broken, Carrier, Lanes, Link, Live, Pipeline};
 use crate::engine::Core;
 use crate::identity::random;
-use crate::mapped::Mapped;
+use crate::mapped::{ByDevice, ByHost};
 use crate::protocol::wire::Hello;
 use crate::protocol::{Role, Services, Session};
 use crate::{Peer, reactor};
@@ -25,7 +25,7 @@ impl Link {
         core: &Arc<Core>,
         role: Role,
         attempt: u64,
-        lanes: route::Lanes,
+        lanes: Lanes,
         carrier: Box<dyn Carrier>,
         dial: Option<Dial>,
     ) -> Arc<Self> {
@@ -53,6 +53,7 @@ impl Link {
                 claim: None,
                 armed: EventFlags::empty(),
                 watched: false,
+                awaits_device: false,
                 registered: false,
             };
             Self {
@@ -66,7 +67,8 @@ impl Link {
                 trusted: AtomicBool::new(false),
                 closed: OnceLock::new(),
                 opened,
-                mapped: Arc::new(Mapped::new(me.clone())),
+                by_host: Arc::new(ByHost::new(me.clone())),
+                by_device: Arc::new(ByDevice::new(me.clone())),
                 lanes,
                 peer,
             }
@@ -80,7 +82,7 @@ impl Link {
         attempt: u64,
         dial: Dial,
     ) -> Result<Arc<Self>> {
-        Self::dial_lane(core, peer, attempt, dial, route::Lanes::default())
+        Self::dial_lane(core, peer, attempt, dial, Lanes::default())
     }
 
     pub(super) fn dial_lane(
@@ -88,7 +90,7 @@ impl Link {
         peer: Peer,
         attempt: u64,
         mut dial: Dial,
-        lanes: route::Lanes,
+        lanes: Lanes,
     ) -> Result<Arc<Self>> {
         let carrier = dial.connect().map_err(|cause| unreachable(&peer, &cause))?;
         let claim = claim(&*carrier, &peer)?;
@@ -99,7 +101,7 @@ impl Link {
 
     /// A connection that a listener took. Nothing happens until [`start`](Self::start).
     pub(crate) fn accept(core: &Arc<Core>, carrier: Box<dyn Carrier>, role: Role) -> Arc<Self> {
-        Self::new(core, role, 0, route::Lanes::default(), carrier, None)
+        Self::new(core, role, 0, Lanes::default(), carrier, None)
     }
 
     pub(crate) fn start(&self) {
@@ -209,7 +211,8 @@ impl Link {
 
         let events = std::mem::take(&mut live.session.shared.events);
         drop(live);
-        self.mapped.close(error);
+        self.by_host.close(error);
+        self.by_device.close(error);
         self.close_lanes(error, was_trusted);
         self.core.peers.remove(self, was_trusted, &self.core.inbox);
         if was_trusted || !self.is_extra_lane() {

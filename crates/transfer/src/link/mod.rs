@@ -9,7 +9,9 @@ mod bridge;
 pub(crate) mod carrier;
 pub(crate) mod dial;
 mod gate;
+mod lanes;
 mod lifecycle;
+mod offer;
 mod pipeline;
 mod ring;
 mod route;
@@ -19,11 +21,12 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, MutexGuard, OnceLock, Weak};
 
-pub(crate) use bridge::{Bridge, Mapping};
+pub(crate) use bridge::Bridge;
 pub(crate) use carrier::Carrier;
 use carrier::Wanted;
 use dial::Dial;
-pub(crate) use gate::Gate;
+pub(crate) use gate::{Gate, Pass};
+use lanes::Lanes;
 pub(crate) use pipeline::{Broken, Pipeline};
 use rustix::event::epoll::EventFlags;
 use tensorweir_memory::ledger::Claim;
@@ -32,11 +35,11 @@ use tensorweir_memory::workers::{self, Job};
 use tensorweir_memory::{Error, Lock, Result};
 
 use crate::Peer;
-use crate::access::Revoke;
+use crate::access::Connection;
 use crate::engine::Core;
 use crate::flight::{Flight, Notice, Recipient, Transport};
 
-use crate::mapped::Mapped;
+use crate::mapped::{ByDevice, ByHost};
 use crate::protocol::wire::Token;
 use crate::protocol::{Event, OpenedHandles, Session};
 use crate::reactor::{Source, TICK};
@@ -51,6 +54,8 @@ struct Live {
     /// What the reactor is waiting for on the carrier's descriptor.
     armed: EventFlags,
     watched: bool,
+    /// Whether the end of a staged copy will wake it.
+    awaits_device: bool,
     /// Whether the reactor has been given a carrier.
     registered: bool,
 }
@@ -69,8 +74,9 @@ pub(crate) struct Link {
     /// Why it closed.
     closed: OnceLock<Error>,
     opened: Arc<OpenedHandles>,
-    mapped: Arc<Mapped>,
-    lanes: route::Lanes,
+    by_host: Arc<ByHost>,
+    by_device: Arc<ByDevice>,
+    lanes: Lanes,
     /// Known from the start at the end that dialled, and at the other once it is admitted.
     pub(crate) peer: OnceLock<Peer>,
 }
@@ -132,6 +138,11 @@ impl Link {
             live.session.start_waiting();
             self.core.reactor.watch(self.arc());
         }
+        if let Some(events) = (!live.awaits_device).then(|| live.session.awaited()).flatten() {
+            live.awaits_device = true;
+            let link = self.arc();
+            tensorweir_memory::Event::after_all(events, move |_| link.handle_staged());
+        }
         let events = std::mem::take(&mut live.session.shared.events);
         drop(guard);
         if needs_worker {
@@ -154,6 +165,15 @@ impl Link {
             self.core.reactor.arm(self.key, carrier.fd(), events);
         }
         carrier.sleep(wanted)
+    }
+
+    /// Goes on after a staged copy has ended.
+    fn handle_staged(&self) {
+        self.change(|live| {
+            live.awaits_device = false;
+            live.session.poll_stages();
+            Ok(())
+        });
     }
 
     fn hand_to_worker(&self) {
@@ -208,7 +228,8 @@ impl Live {
         if received && self.session.shared.inbound.left_bytes() > 0 {
             self.pipeline.receive(&mut self.session)?;
         }
-        Ok(self.send()? || received)
+        let staged = self.session.poll_stages();
+        Ok(self.send()? || received || staged)
     }
 
     /// Takes what a peer that has gone said last, which still counts.
@@ -325,7 +346,14 @@ impl Recipient for Link {
     }
 }
 
-impl Revoke for Link {
+impl Connection for Link {
+    fn announce(&self, token: Token) {
+        self.change(|live| {
+            live.session.server.announce(token);
+            Ok(())
+        });
+    }
+
     fn revoke(&self, token: Token) {
         self.change(|live| {
             live.session.revoke(token);

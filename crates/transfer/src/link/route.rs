@@ -1,50 +1,44 @@
-//! Choosing how a leg travels: through a mapping, or over one or more lanes of its connection.
-//!
-//! One TCP stream fills about one core at each end, so a large transfer opens further connections,
-//! *lanes*, which pull chunks from the same legs. Lanes fail together, so that the owner can fence
-//! them all by one attempt number when the dialler comes back.
+//! Choosing how a leg travels: through a mapping if both of its ends can be reached from here, and
+//! otherwise as payload on the connection.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use tensorweir_memory::settings::TCP_STREAMS;
-use tensorweir_memory::{Error, Lock, warn_once};
+use tensorweir_memory::wait::Step;
+use tensorweir_memory::workers::{self, Job};
+use tensorweir_memory::{Device, Error, ErrorKind, Lock, warn_once};
 
-use super::dial::{Dial, Route};
-use super::{Broken, Link, Live};
+use super::{Link, Live};
 use crate::flight::Leg;
+use crate::mapped::{Mapping, Reach, View, reach};
+use crate::plan::Segment;
 use crate::protocol::Opened;
-use crate::{Handle, Path};
+use crate::{Handle, Path, Peer};
 
-/// Transfers of at least this size use every lane.
-const STRIPE_FROM_BYTES: u64 = 8 << 20;
+/// A leg whose memory must be pinned or mapped first, which no submitter or reactor waits for.
+struct Preparing(Lock<Option<Waiting>>);
 
-/// A connection stops replacing lanes that fail after this many.
-const MAX_DIALLED: usize = 64;
+type Waiting = (Arc<Link>, Leg, Arc<Opened>);
 
-pub(super) enum Lanes {
-    /// The first connection to a peer, with the others.
-    First(Lock<Others>),
-    Extra(Weak<Link>),
-}
-
-#[derive(Default)]
-pub(super) struct Others {
-    links: Vec<Arc<Link>>,
-    /// How many have been dialled, including those that failed.
-    dialled: usize,
-}
-
-impl Default for Lanes {
-    fn default() -> Self {
-        Self::First(Lock::default())
+impl Job for Preparing {
+    fn step(&self) -> Step {
+        if let Some((link, leg, opened)) = self.0.lock().take() {
+            link.choose(leg, &opened, Effort::Any);
+        }
+        Step::Done
     }
+
+    fn retire(&self) {}
+}
+
+/// What the calling thread may do for a leg.
+#[derive(Clone, Copy, PartialEq)]
+enum Effort {
+    None,
+    SmallCopy,
+    Any,
 }
 
 impl Link {
-    pub(super) fn is_extra_lane(&self) -> bool {
-        matches!(self.lanes, Lanes::Extra(_))
-    }
-
     /// Takes a leg, opening its handle first if need be. False if the link is closed.
     pub(crate) fn route(&self, leg: &Leg, handle: &Handle) -> bool {
         let opened = self.opened.lock().get(handle).cloned();
@@ -61,14 +55,75 @@ impl Link {
 
     /// Starts a leg whose handle is open. With `may_copy`, a small one may be done on this thread.
     pub(super) fn launch(&self, leg: Leg, opened: &Arc<Opened>, may_copy: bool) {
-        if opened.mapping.is_some() {
-            leg.flight.record_path(Path::Shm);
-            return self.mapped.start(leg, opened, may_copy);
+        self.choose(leg, opened, if may_copy { Effort::SmallCopy } else { Effort::None });
+    }
+
+    fn allows(&self, path: Path) -> bool {
+        self.core.paths.contains(&path)
+    }
+
+    /// The path of a mapping, if this engine may take it.
+    fn path_of(&self, mapping: &Mapping) -> Option<Path> {
+        let path = if mapping.on_host.is_some() { Path::Shm } else { Path::CudaIpc };
+        self.allows(path).then_some(path)
+    }
+
+    fn choose(&self, leg: Leg, opened: &Arc<Opened>, effort: Effort) {
+        let Some(segment) = leg.segment() else { return };
+        let mapped = opened.mapping.as_ref().and_then(|it| Some((it, self.path_of(it)?)));
+        if let Some((mapping, path)) = mapped {
+            if segment.len_bytes == 0 || (mapping.on_host.is_some() && segment.device.is_none()) {
+                drop(segment);
+                leg.flight.record_path(path);
+                return self.by_host.start(leg, opened, effort != Effort::None);
+            }
+            if let Some(device) = segment.device.or_else(|| mapping.owners_device(&segment.handle))
+            {
+                let may_wait = effort == Effort::Any;
+                let remote = match reach(device, &segment.local.memories, may_wait) {
+                    Reach::Now(()) => mapping.for_device(&segment.handle, device, may_wait),
+                    Reach::Later => Reach::Later,
+                    Reach::Never => {
+                        warn_if_mixed(&segment, path);
+                        Reach::Never
+                    }
+                };
+                match remote {
+                    Reach::Now(remote) => {
+                        drop(segment);
+                        leg.flight.record_path(path);
+                        return self.by_device.start(leg, device, remote, mapping.gate.clone());
+                    }
+                    Reach::Later => {
+                        let waiting = (self.arc(), leg, opened.clone());
+                        return workers::post(Arc::new(Preparing(Lock::new(Some(waiting)))));
+                    }
+                    Reach::Never => {}
+                }
+            }
+        } else if opened.is_unshareable && segment.device.is_some() && self.allows(Path::CudaIpc) {
+            warn_once!(
+                "the GPU memory of {} is staged through the host, not mapped by cuda-ipc: either \
+                 its allocator cannot share it (as with torch's expandable_segments), or its region \
+                 has host tensors that are not from the pool",
+                Peer::owner_of(&segment.handle)
+            );
         }
+        self.stream(leg, segment, opened);
+    }
+
+    fn stream(&self, leg: Leg, segment: Arc<Segment>, opened: &Opened) {
+        let (handle, is_empty) = (segment.handle.clone(), segment.len_bytes == 0);
+        drop(segment);
         leg.flight.enlist(&self.arc());
-        let mut route = None;
+        let (mut route, mut forbidden) = (None, None);
         let taken = self.change(|live| {
-            leg.flight.record_path(live.pipeline.traits.path);
+            let path = live.pipeline.traits.path;
+            if !(is_empty || self.allows(path)) {
+                forbidden = Some(path);
+                return Ok(());
+            }
+            leg.flight.record_path(path);
             live.session.asker.stream(leg.clone(), opened.token);
             if let Some(dial) = &mut live.dial {
                 route = dial.route();
@@ -81,58 +136,35 @@ impl Link {
         if let (false, Some(error)) = (taken, self.closed()) {
             leg.fail(error);
         }
-        if let Some(route @ Route::Tcp(_)) = route
-            && leg.flight.len_bytes >= STRIPE_FROM_BYTES
-            && let Some(segment) = leg.segment()
-        {
-            for lane in self.extra_lanes(route) {
-                lane.hand_to_worker();
-                lane.route(&leg, &segment.handle);
-            }
+        if let Some(path) = forbidden {
+            let peer = Peer::owner_of(&handle);
+            leg.fail(&Error::new(
+                ErrorKind::Access,
+                format_args!(
+                    "these tensors of {peer} can be reached only by {path}, which is not among this \
+                     engine's transports"
+                ),
+            ));
         }
+        route.into_iter().for_each(|route| self.stripe(&leg, &handle, route));
     }
 
-    /// The further lanes, made on first use and again if they failed before they carried anything.
-    fn extra_lanes(&self, route: Route) -> Vec<Arc<Link>> {
-        let (Lanes::First(others), Some(peer)) = (&self.lanes, self.peer.get()) else {
-            return Vec::new();
-        };
-        let mut others = others.lock();
-        others.links.retain(|lane| lane.closed().is_none());
-        let mut made = Vec::new();
-        for _ in others.links.len() + 1..TCP_STREAMS.get().unwrap_or(1) as usize {
-            if self.closed().is_some() {
-                break;
-            }
-            if others.dialled == MAX_DIALLED {
-                warn_once!("further tcp streams to {peer} keep failing, so it gets fewer");
-                break;
-            }
-            others.dialled += 1;
-            let (dial, first) =
-                (Dial::only([route], self.core.timeout), Lanes::Extra(self.me.clone()));
-            match Self::dial_lane(&self.core, peer.clone(), self.attempt, dial, first) {
-                Ok(lane) => made.push(lane),
-                Err(cause) => warn_once!("a large transfer gets fewer tcp streams: {cause}"),
-            }
-        }
-        made.iter().for_each(|lane| lane.start());
-        others.links.extend(made);
-        others.links.clone()
+    /// An open handle's tensors as `device` reaches them, if it can and may.
+    pub(crate) fn view(&self, handle: &Handle, device: Device) -> Option<View> {
+        let opened = self.opened.lock().get(handle).cloned()?;
+        let mapping = opened.mapping.as_ref().filter(|mapping| self.path_of(mapping).is_some())?;
+        let Reach::Now(memories) = mapping.for_device(handle, device, true) else { return None };
+        let (gate, link) = (mapping.gate.clone(), self.me.clone());
+        Some(View { memories, gate, link, handle: handle.clone() })
     }
+}
 
-    pub(super) fn close_lanes(&self, error: &Error, was_trusted: bool) {
-        let others = match &self.lanes {
-            Lanes::First(lanes) => std::mem::take(&mut lanes.lock().links),
-            Lanes::Extra(first) => first.upgrade().filter(|_| was_trusted).into_iter().collect(),
-        };
-        for lane in others {
-            let _ = lane.closed.set(error.clone());
-            lane.change(|live| {
-                let _ = live.drain();
-                live.dial = None;
-                Err(Broken::Failed(error.clone()))
-            });
-        }
+/// Plain host memory alone is expected to go through the ring. Beside GPU tensors it slows those too.
+fn warn_if_mixed(segment: &Segment, path: Path) {
+    if segment.device.is_some() {
+        warn_once!(
+            "a list of tensors is staged through the host, not copied once by {path}, since one GPU \
+             cannot reach all of them; give plain host tensors an operation of their own"
+        );
     }
 }

@@ -11,10 +11,13 @@ mod window;
 
 pub(crate) use selection::Side;
 pub use selection::{Blocks, Selection, Spans};
-use tensorweir_memory::{Error, ErrorKind, Result};
-pub(crate) use window::{Cursor, Extent, MAX_CHUNK_BYTES, MAX_CHUNK_SPANS, Pattern, Window};
+use tensorweir_memory::{Device, Error, ErrorKind, Result};
+pub(crate) use window::{
+    Bound, Cursor, Extent, MAX_CHUNK_BYTES, MAX_CHUNK_SPANS, Pattern, Piece, Window,
+};
 
 use crate::limits::{self, MAX_IN_FLIGHT, MAX_PLAN_SPANS};
+use crate::staging::device_of;
 use crate::{DType, Handle, Peer, Tensors};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +61,8 @@ pub(crate) struct Segment {
     pub(crate) local: Tensors,
     pub(crate) selection: Selection,
     pub(crate) len_bytes: u64,
+    /// The first device among the local tensors, other than the host.
+    pub(crate) device: Option<Device>,
 }
 
 impl Segment {
@@ -104,7 +109,8 @@ impl Segment {
             len_bytes =
                 len_bytes.saturating_add(selection.bytes_each().unwrap_or(remote_len as u64));
         }
-        Ok(Self { direction, handle, local, selection, len_bytes })
+        let device = device_of(&local.memories);
+        Ok(Self { direction, handle, local, selection, len_bytes, device })
     }
 
     pub(crate) fn destination(&self) -> Side {
@@ -150,7 +156,8 @@ impl Plan {
     /// A plan that moves nothing, but succeeds only if the handle's owner answers for it.
     pub(crate) fn probe(handle: &Handle) -> Self {
         let Op { direction, handle, local, selection } = Op::read(handle, Tensors::default());
-        let segments = vec![Segment { direction, handle, local, selection, len_bytes: 0 }];
+        let segments =
+            vec![Segment { direction, handle, local, selection, len_bytes: 0, device: None }];
         Self { segments, ..Self::default() }
     }
 }

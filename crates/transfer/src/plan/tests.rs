@@ -122,7 +122,8 @@ fn carry(segment: &Segment, remote: &Arc<[Memory]>, chunk_sizes: &[usize]) {
     let (mut here, mut there) = (SpanList::default(), SpanList::default());
     let mut moved_bytes = 0;
     for &most_bytes in chunk_sizes.iter().cycle() {
-        let window = cursor.advance(segment, most_bytes);
+        let window =
+            cursor.advance(segment, Bound { len_bytes: most_bytes, spans: MAX_CHUNK_SPANS });
         let sent = postcard::to_stdvec(&window.extent(segment, Side::Remote)).unwrap();
         let far: Extent = postcard::from_bytes(&sent).unwrap();
         let near = window.extent(segment, Side::Local);

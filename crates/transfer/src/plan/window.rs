@@ -18,6 +18,21 @@ pub(crate) const MAX_CHUNK_BYTES: usize = 1 << 20;
 /// The most spans in a chunk.
 pub(crate) const MAX_CHUNK_SPANS: usize = 2048;
 
+/// How large a chunk may be.
+#[derive(Clone, Copy)]
+pub(crate) struct Bound {
+    pub(crate) len_bytes: usize,
+    pub(crate) spans: usize,
+}
+
+/// A range of one tensor.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Piece {
+    pub(crate) tensor: usize,
+    pub(crate) offset: u64,
+    pub(crate) len_bytes: u64,
+}
+
 /// The pieces of each tensor, on one side.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Pattern<'a> {
@@ -85,7 +100,35 @@ impl Extent<'_> {
         self.len_bytes <= MAX_CHUNK_BYTES && spans <= MAX_CHUNK_SPANS
     }
 
-    /// Sets `list` to these bytes of `memories`. Leaves it empty if they are not all there.
+    /// Cuts each of its ranges in turn to what lies between its start and its end.
+    fn clip(&self) -> impl FnMut((u64, u64)) -> (u64, u64) {
+        let (mut skip, mut left) = (self.skip_bytes, self.len_bytes as u64);
+        move |(offset, len)| {
+            let skip = std::mem::take(&mut skip);
+            let len = len.saturating_sub(skip).min(left);
+            left -= len;
+            (offset.saturating_add(skip), len)
+        }
+    }
+
+    /// These bytes of `memories`, wherever they live, if they are all there. Neighbours are not
+    /// joined, so the two sides of a chunk have the same number.
+    pub(crate) fn pieces(&self, memories: &[Memory]) -> Option<Vec<Piece>> {
+        let (mut pieces, mut clip, mut total) = (Vec::new(), self.clip(), 0);
+        for tensor in self.tensors.clone() {
+            let room = memories.get(tensor)?.len_bytes();
+            with_ranges!(&self.pattern, room, |ranges| {
+                for (offset, len_bytes) in ranges.map(&mut clip) {
+                    (offset.checked_add(len_bytes)? <= room as u64).then_some(())?;
+                    total += len_bytes;
+                    pieces.push(Piece { tensor, offset, len_bytes });
+                }
+            });
+        }
+        (total == self.len_bytes as u64).then_some(pieces)
+    }
+
+    /// Sets `list` to these bytes of host `memories`. Leaves it empty if they are not all there.
     pub(crate) fn expand(
         &self,
         memories: &Arc<[Memory]>,
@@ -93,19 +136,17 @@ impl Extent<'_> {
         list: &mut SpanList,
     ) -> Option<()> {
         list.reset(memories, destination);
-        let (mut skip, mut left) = (self.skip_bytes, self.len_bytes as u64);
-        let mut clip = |(offset, len): (u64, u64)| {
-            let skip = std::mem::take(&mut skip);
-            let len = len.saturating_sub(skip).min(left);
-            left -= len;
-            (offset.saturating_add(skip), len)
-        };
+        if self.len_bytes == 0 {
+            list.clear();
+            return Some(());
+        }
+        let mut clip = self.clip();
         let fits = self.tensors.clone().try_for_each(|tensor| {
             let len = memories.get(tensor)?.len_bytes();
             with_ranges!(&self.pattern, len, |ranges| list.extend(tensor, ranges.map(&mut clip)))
         });
         let fits = fits.filter(|()| list.left_bytes() == self.len_bytes);
-        if fits.is_none() || list.is_empty() {
+        if fits.is_none() {
             list.clear();
         }
         fits
@@ -122,6 +163,10 @@ pub(crate) struct Window {
 }
 
 impl Window {
+    pub(crate) fn spans(&self) -> usize {
+        self.tensors.len() * self.pieces.len()
+    }
+
     pub(crate) fn extent<'a>(&self, segment: &'a Segment, side: Side) -> Extent<'a> {
         Extent {
             tensors: self.tensors.clone(),
@@ -145,16 +190,16 @@ impl Cursor {
         self.tensor >= segment.local.memories.len()
     }
 
-    /// The next window, of at most `most_bytes`. An empty segment has one empty window.
-    pub(crate) fn advance(&mut self, segment: &Segment, most_bytes: usize) -> Window {
+    /// The next window. An empty segment has one empty window.
+    pub(crate) fn advance(&mut self, segment: &Segment, bound: Bound) -> Window {
         let memories = &segment.local.memories;
-        let (first, skip_bytes, room) = (self.tensor, self.skip_bytes, most_bytes as u64);
+        let (first, skip_bytes, room) = (self.tensor, self.skip_bytes, bound.len_bytes as u64);
         let pieces = segment.selection.pieces();
         let (tensors, pieces, len_bytes) = match segment.selection.bytes_each() {
             None => {
                 let len_of = |tensor: usize| memories[tensor].len_bytes() as u64;
                 let (tensors, len) =
-                    take(&mut self.tensor, &mut self.skip_bytes, memories.len(), room, len_of);
+                    take(&mut self.tensor, &mut self.skip_bytes, memories.len(), bound, len_of);
                 (tensors, 0..1, len)
             }
             Some(_) if segment.len_bytes == 0 => {
@@ -162,11 +207,9 @@ impl Cursor {
                 (0..0, 0..0, 0)
             }
             Some(each)
-                if (self.piece, skip_bytes) == (0, 0)
-                    && each <= room
-                    && pieces <= MAX_CHUNK_SPANS =>
+                if (self.piece, skip_bytes) == (0, 0) && each <= room && pieces <= bound.spans =>
             {
-                let fitting = ((room / each) as usize).min(MAX_CHUNK_SPANS / pieces);
+                let fitting = ((room / each) as usize).min(bound.spans / pieces);
                 self.tensor = memories.len().min(first + fitting);
                 (first..self.tensor, 0..pieces, (self.tensor - first) as u64 * each)
             }
@@ -174,7 +217,7 @@ impl Cursor {
                 let pattern = segment.selection.pattern(Side::Local, 0..pieces);
                 let len_of = |piece| pattern.piece_bytes(piece);
                 let (taken, len) =
-                    take(&mut self.piece, &mut self.skip_bytes, pieces, room, len_of);
+                    take(&mut self.piece, &mut self.skip_bytes, pieces, bound, len_of);
                 if self.piece == pieces {
                     (self.tensor, self.piece) = (first + 1, 0);
                 }
@@ -185,16 +228,16 @@ impl Cursor {
     }
 }
 
-/// Takes items from `next` on until `room` is used, cutting only one that no chunk could hold.
+/// Takes items from `next` on until the bound is reached, cutting only one that no chunk could hold.
 fn take(
     next: &mut usize,
     skip: &mut u64,
     count: usize,
-    room: u64,
+    bound: Bound,
     len_of: impl Fn(usize) -> u64,
 ) -> (Range<usize>, u64) {
-    let (first, mut taken) = (*next, 0);
-    while *next < count.min(first + MAX_CHUNK_SPANS) {
+    let (first, room, mut taken) = (*next, bound.len_bytes as u64, 0);
+    while *next < count.min(first + bound.spans) {
         let len = len_of(*next) - *skip;
         if taken + len > room {
             if *next > first {

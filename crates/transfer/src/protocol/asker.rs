@@ -4,27 +4,33 @@
 //! are pulled only while the window has room, from each leg in turn, so neither end holds more than
 //! a window of a plan and no transfer waits for the whole of another.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use tensorweir_memory::{Bytes, Count, Error, ErrorKind, Lock, Result, Stores};
 
-use super::wire::{MAX_LISTED, MAX_REQUESTS, Message, Place, Proof, Refusal, Token, violation};
+use super::notices::Notices;
+use super::wire::{
+    MAX_LISTED, MAX_REQUESTS, Message, Offer, Proof, Refusal, Token, WINDOW_BYTES, violation,
+};
 use super::{Event, Shared};
 use crate::flight::{Chunk, Flight, Leg, Notice};
 use crate::limits::{MAX_OPEN_HANDLES, MAX_QUEUED_NOTIFICATION_BYTES, MAX_QUEUED_NOTIFICATIONS};
-use crate::link::Mapping;
+use crate::mapped::Mapping;
 use crate::plan::{Direction, MAX_CHUNK_BYTES, MAX_CHUNK_SPANS, Side};
+use crate::staging::Stage;
 use crate::{Handle, Peer};
 
-/// The most payload that may be unanswered: enough for 100 Gb/s over 600 us.
-const WINDOW_BYTES: usize = 8 << 20;
+/// How many chunks of writes are gathered from a device while another is sent.
+const GATHERED_AHEAD: usize = 4;
 
 /// A handle that its owner has accepted on this connection.
 pub(crate) struct Opened {
     pub(crate) token: Token,
     /// Present if its tensors are mapped into this process.
     pub(crate) mapping: Option<Mapping>,
+    /// Whether it has device memory on this host that cannot be mapped.
+    pub(crate) is_unshareable: bool,
 }
 
 /// Has a lock of its own, so that mapped transfers never wait for the connection's.
@@ -33,36 +39,29 @@ pub(crate) type OpenedHandles = Lock<HashMap<Handle, Arc<Opened>>>;
 /// A request that awaits its reply. A `None` was given up, and its reply will be ignored.
 enum Asked {
     Open(Handle),
-    Chunk { chunk: Option<Chunk>, direction: Direction, len_bytes: usize, listed: usize },
+    Chunk { chunk: Option<Chunk>, direction: Direction, share: Share },
     Notify(Option<Notice>),
 }
 
-/// Notices that have not been sent, in order. A flight has at most one, which is found at once.
-#[derive(Default)]
-struct Notices {
-    by_turn: BTreeMap<u64, Notice>,
-    turn_of: HashMap<usize, u64>,
-    next_turn: u64,
+/// What a chunk takes of the window, from when it is pulled until its last copy has ended.
+#[derive(Clone, Copy, Default)]
+struct Share {
+    len_bytes: usize,
+    listed: usize,
 }
 
-impl Notices {
-    fn key(flight: &Flight) -> usize {
-        std::ptr::from_ref(flight).addr()
+impl Share {
+    fn give_back(&mut self, part: Self) {
+        self.len_bytes -= part.len_bytes;
+        self.listed -= part.listed;
     }
+}
 
-    fn push(&mut self, notice: Notice) {
-        self.next_turn += 1;
-        self.turn_of.insert(Self::key(&notice.hold.flight), self.next_turn);
-        self.by_turn.insert(self.next_turn, notice);
-    }
-
-    fn remove(&mut self, flight: &Flight) -> Option<Notice> {
-        self.by_turn.remove(&self.turn_of.remove(&Self::key(flight))?)
-    }
-
-    fn iter(&self) -> impl Iterator<Item = &Notice> {
-        self.by_turn.values()
-    }
+/// A chunk that a device is gathering or scattering.
+struct Staged {
+    chunk: Chunk,
+    stage: Stage,
+    share: Share,
 }
 
 #[derive(Default)]
@@ -74,10 +73,16 @@ pub(crate) struct Asker {
     opening: HashMap<Handle, Vec<Leg>>,
     unsent_opens: VecDeque<Handle>,
     notices: Notices,
-    legs: VecDeque<(Leg, Token)>,
+    /// Opened, but waiting for their owner's device.
+    unready: HashMap<Token, Arc<Opened>>,
+    /// Each with whether it is a write from a device.
+    legs: VecDeque<(Leg, Token, bool)>,
+    gathering: VecDeque<(Staged, Token)>,
     asked: VecDeque<Asked>,
-    asked_bytes: usize,
-    asked_listed: usize,
+    /// Where the payload that is arriving goes first, if it is for a device.
+    arriving: Option<Stage>,
+    scattering: VecDeque<Staged>,
+    window: Share,
 }
 
 pub(crate) fn explain(refusal: Refusal, peer: &Peer) -> Error {
@@ -92,6 +97,16 @@ pub(crate) fn explain(refusal: Refusal, peer: &Peer) -> Error {
                 "this engine has opened the limit of {} of its handles; it must close some grants",
                 Count(MAX_OPEN_HANDLES as u64)
             ),
+        ),
+        Refusal::PathForbidden => (
+            ErrorKind::Access,
+            "these tensors can be reached only by a path that is not among its transports"
+                .to_owned(),
+        ),
+        Refusal::DeviceFailed => (ErrorKind::Device, "its GPU has failed".to_owned()),
+        Refusal::OutOfStaging => (
+            ErrorKind::Resource,
+            "it has no pinned memory to stage its GPU's tensors; see its log".to_owned(),
         ),
         Refusal::InboxFull => (
             ErrorKind::Resource,
@@ -112,7 +127,7 @@ impl Asker {
     }
 
     pub(crate) fn is_waiting(&self) -> bool {
-        !(self.asked.is_empty() && self.opening.is_empty() && self.notices.by_turn.is_empty())
+        !(self.asked.is_empty() && self.opening.is_empty() && self.notices.is_empty())
     }
 
     /// Opens a handle unless it is open. [`Event::Opened`] follows for `leg`.
@@ -135,7 +150,9 @@ impl Asker {
     }
 
     pub(crate) fn stream(&mut self, leg: Leg, token: Token) {
-        self.legs.push_back((leg, token));
+        let gathers =
+            leg.segment().is_some_and(|it| it.direction == Direction::Write && it.device.is_some());
+        self.legs.push_back((leg, token, gathers));
     }
 
     /// Notices are sent in the order given.
@@ -177,52 +194,132 @@ impl Asker {
         Some(Asked::Notify(Some(notice)))
     }
 
-    fn next_chunk(&mut self, shared: &mut Shared) -> Option<Asked> {
-        if self.asked_bytes >= WINDOW_BYTES || self.asked_listed + MAX_CHUNK_SPANS > MAX_LISTED {
+    /// A chunk of the next leg, if the window has room and the leg is of this kind.
+    fn pull(&mut self, gathers: bool) -> Option<(Chunk, Token, Share)> {
+        let Share { len_bytes, listed } = self.window;
+        if len_bytes >= WINDOW_BYTES || listed + MAX_CHUNK_SPANS > MAX_LISTED {
             return None;
         }
-        let (chunk, token) = loop {
-            let (leg, token) = self.legs.pop_front()?;
-            if let Some(chunk) = leg.pull(MAX_CHUNK_BYTES) {
-                self.legs.extend((!chunk.is_last).then_some((leg, token)));
-                break (chunk, token);
+        loop {
+            self.legs.front().filter(|(_, _, kind)| *kind == gathers)?;
+            let (leg, token, _) = self.legs.pop_front()?;
+            let Some(chunk) = leg.pull(MAX_CHUNK_BYTES) else { continue };
+            self.legs.extend((!chunk.is_last).then_some((leg, token, gathers)));
+            let listed = chunk.extent(Side::Remote).pattern.pieces();
+            let share = Share { len_bytes: chunk.window.len_bytes, listed };
+            self.window.len_bytes += share.len_bytes;
+            self.window.listed += share.listed;
+            return Some((chunk, token, share));
+        }
+    }
+
+    fn next_chunk(&mut self, shared: &mut Shared) -> Option<Asked> {
+        loop {
+            let legs = self.legs.len();
+            while self.gathering.len() < GATHERED_AHEAD
+                && let Some((chunk, token, share)) = self.pull(true)
+            {
+                match chunk.stage().expect("its leg has a device") {
+                    Ok(stage) => {
+                        let staged = Staged { chunk, stage: stage.gather(), share };
+                        self.gathering.push_back((staged, token));
+                    }
+                    Err(error) => self.end(shared, Some(chunk), share, Err(error)),
+                }
             }
-        };
+            if let Some(Ok(())) = self.gathering.front().and_then(|(it, _)| it.stage.outcome()) {
+                let (Staged { chunk, stage, share }, token) = self.gathering.pop_front()?;
+                return Some(Self::ask(shared, chunk, token, share, Some(&stage)));
+            }
+            if let Some((chunk, token, share)) = self.pull(false) {
+                return Some(Self::ask(shared, chunk, token, share, None));
+            }
+            // Unless legs that had ended stood before one of the other kind.
+            if self.legs.len() == legs {
+                return None;
+            }
+        }
+    }
+
+    fn ask(
+        shared: &mut Shared,
+        chunk: Chunk,
+        token: Token,
+        share: Share,
+        gathered: Option<&Stage>,
+    ) -> Asked {
         let (direction, extent) = (chunk.segment.direction, chunk.extent(Side::Remote));
-        let (len_bytes, listed) = (extent.len_bytes, extent.pattern.pieces());
         if direction == Direction::Read {
             shared.output.push(&Message::Read { token, extent });
         } else {
             let streaming = chunk.stores() == Stores::Streaming;
             shared.output.push(&Message::Write { token, extent, streaming });
-            chunk.expand_local(&mut shared.outbound);
+            match gathered {
+                Some(stage) => stage.expand(false, &mut shared.outbound),
+                None => chunk.expand_local(&mut shared.outbound),
+            }
         }
-        self.asked_bytes += len_bytes;
-        self.asked_listed += listed;
-        Some(Asked::Chunk { chunk: Some(chunk), direction, len_bytes, listed })
+        Asked::Chunk { chunk: Some(chunk), direction, share }
+    }
+
+    fn end(&mut self, shared: &mut Shared, chunk: Option<Chunk>, share: Share, result: Result<()>) {
+        self.window.give_back(share);
+        shared.events.extend(chunk.map(|chunk| Event::Chunk(chunk, result)));
+    }
+
+    /// Ends the reads that have landed, and the gathered writes that will not be sent.
+    pub(super) fn poll_stages(&mut self, shared: &mut Shared) -> bool {
+        let mut moved = false;
+        while self.scattering.front_mut().is_some_and(|staged| staged.stage.poll()) {
+            let Staged { chunk, stage, share } = self.scattering.pop_front().expect("it is there");
+            self.end(shared, Some(chunk), share, stage.outcome().expect("it is over"));
+            moved = true;
+        }
+        let mut position = 0;
+        while let Some((Staged { chunk, stage, .. }, _)) = self.gathering.get_mut(position) {
+            moved |= stage.outcome().is_none() && stage.poll();
+            let stopped = || chunk.hold.flight.stopped().cloned();
+            match stage.outcome().and_then(|outcome| outcome.err().or_else(stopped)) {
+                Some(error) => {
+                    let (staged, _) = self.gathering.remove(position).expect("it is there");
+                    self.end(shared, Some(staged.chunk), staged.share, Err(error));
+                }
+                None => position += 1,
+            }
+        }
+        moved
+    }
+
+    pub(super) fn awaited(&self) -> Option<Vec<tensorweir_memory::Event>> {
+        let gathering = self.gathering.iter().map(|(staged, _)| staged);
+        self.scattering.iter().chain(gathering).find_map(|staged| staged.stage.awaited())
     }
 
     /// Ends the oldest request.
     fn settle(&mut self, shared: &mut Shared, result: Result<()>) {
         match self.asked.pop_front() {
-            Some(Asked::Chunk { chunk, len_bytes, listed, .. }) => {
-                self.asked_bytes -= len_bytes;
-                self.asked_listed -= listed;
-                shared.events.extend(chunk.map(|chunk| Event::Chunk(chunk, result)));
-            }
+            Some(Asked::Chunk { chunk, share, .. }) => match (chunk, self.arriving.take()) {
+                (Some(chunk), Some(stage)) if result.is_ok() => {
+                    self.scattering.push_back(Staged { chunk, stage: stage.scatter(), share });
+                }
+                (chunk, _) => self.end(shared, chunk, share, result),
+            },
             Some(Asked::Notify(notice)) => {
                 shared.events.extend(notice.map(|notice| Event::Notice(notice, result)));
             }
             Some(Asked::Open(handle)) => {
-                let legs = self.opening.remove(&handle).unwrap_or_default();
-                if let Err(error) = &result {
-                    self.fail_notices(shared, error, |notice| notice.via.as_ref() == Some(&handle));
-                }
-                let opened = result.map(|()| self.opened.lock()[&handle].clone());
-                shared.events.push(Event::Opened(legs, opened));
+                result.unwrap_or_else(|error| self.end_opening(shared, &handle, Err(error)));
             }
             None => {}
         }
+    }
+
+    fn end_opening(&mut self, shared: &mut Shared, handle: &Handle, result: Result<Arc<Opened>>) {
+        match &result {
+            Ok(opened) => drop(self.opened.lock().insert(handle.clone(), opened.clone())),
+            Err(error) => self.fail_notices(shared, error, |it| it.via.as_ref() == Some(handle)),
+        }
+        shared.events.push(Event::Opened(self.opening.remove(handle).unwrap_or_default(), result));
     }
 
     fn fail_notices(
@@ -255,7 +352,8 @@ impl Asker {
         shared: &mut Shared,
         token: Token,
         proof: &Proof,
-        places: Option<Vec<Place>>,
+        offer: Offer,
+        is_ready: bool,
     ) -> Result<()> {
         let Asked::Open(handle) = self.answered(shared)? else {
             return Err(violation("a wrong reply"));
@@ -263,26 +361,52 @@ impl Asker {
         if !shared.verify(handle, true, proof) {
             return Err(violation("it does not know the handle's key"));
         }
-        let offer = shared.bridge.as_ref().zip(places);
-        let mapping =
-            offer.and_then(|(bridge, places)| bridge.map(token, &places, &handle.layout().lens));
-        self.opened.lock().insert(handle.clone(), Arc::new(Opened { token, mapping }));
-        self.handle_of.insert(token, handle.clone());
+        let (handle, is_unshareable) = (handle.clone(), offer == Offer::Unshareable);
+        let mapping = match (&shared.bridge, offer) {
+            (Some(bridge), Offer::Places { places, exports }) => {
+                bridge.map(token, &places, exports, &handle.layout().lens)
+            }
+            _ => None,
+        };
+        self.unready.insert(token, Arc::new(Opened { token, mapping, is_unshareable }));
+        self.handle_of.insert(token, handle);
         self.has_opened = true;
         self.settle(shared, Ok(()));
+        if is_ready {
+            self.handle_ready(shared, token);
+        }
         Ok(())
     }
 
+    pub(super) fn handle_ready(&mut self, shared: &mut Shared, token: Token) {
+        if let Some((opened, handle)) = self.unready.remove(&token).zip(self.handle_of.get(&token))
+        {
+            self.end_opening(shared, &handle.clone(), Ok(opened));
+        }
+    }
+
     pub(super) fn handle_data(&mut self, shared: &mut Shared) -> Result<()> {
-        match self.answered(shared)? {
-            Asked::Chunk { chunk: Some(chunk), direction: Direction::Read, .. } => {
-                shared.inbound.stores = chunk.stores();
-                chunk.expand_local(&mut shared.inbound.spans);
+        self.answered(shared)?;
+        let Some(Asked::Chunk { chunk: slot, direction: Direction::Read, share }) =
+            self.asked.front_mut()
+        else {
+            return Err(violation("a wrong reply"));
+        };
+        let inbound = &mut shared.inbound;
+        match slot.as_ref().map(|chunk| (chunk, chunk.stage())) {
+            Some((chunk, None)) => {
+                inbound.stores = chunk.stores();
+                chunk.expand_local(&mut inbound.spans);
             }
-            Asked::Chunk { len_bytes, direction: Direction::Read, .. } => {
-                shared.inbound.discard_bytes = *len_bytes;
+            Some((_, Some(Ok(stage)))) => {
+                inbound.stores = Stores::Streaming;
+                self.arriving.insert(stage).expand(true, &mut inbound.spans);
             }
-            _ => return Err(violation("a wrong reply")),
+            Some((_, Some(Err(error)))) => {
+                inbound.discard_bytes = share.len_bytes;
+                shared.events.extend(slot.take().map(|chunk| Event::Chunk(chunk, Err(error))));
+            }
+            None => inbound.discard_bytes = share.len_bytes,
         }
         Ok(())
     }
@@ -308,9 +432,12 @@ impl Asker {
         Ok(())
     }
 
-    pub(super) fn handle_recall(&mut self, token: Token) {
-        if let Some(handle) = self.handle_of.remove(&token) {
-            self.opened.lock().remove(&handle);
+    pub(super) fn handle_recall(&mut self, shared: &mut Shared, token: Token) {
+        let Some(handle) = self.handle_of.remove(&token) else { return };
+        self.opened.lock().remove(&handle);
+        if self.unready.remove(&token).is_some() {
+            let closed = explain(Refusal::Closed, &Peer::owner_of(&handle));
+            self.end_opening(shared, &handle, Err(closed));
         }
     }
 
@@ -318,6 +445,7 @@ impl Asker {
     /// local memory, and ends when the peer answers: only the target can fence a write.
     pub(super) fn abort(&mut self, shared: &mut Shared, flight: &Flight, receiving: bool) {
         let Some(reason) = flight.stopped() else { return };
+        self.poll_stages(shared);
         let is_its = |other: &Arc<Flight>| std::ptr::eq(&**other, flight);
         shared.events.extend(
             self.notices.remove(flight).map(|notice| Event::Notice(notice, Err(reason.clone()))),
@@ -331,6 +459,7 @@ impl Asker {
             if *direction == Direction::Read {
                 if position == 0 && receiving {
                     shared.inbound.discard_rest();
+                    self.arriving = None;
                 }
                 shared
                     .events
@@ -372,6 +501,15 @@ impl Asker {
 
     pub(super) fn close(&mut self, shared: &mut Shared, error: &Error, peer_ended: bool) {
         self.opened.lock().clear();
+        self.unready.clear();
+        for Staged { chunk, stage, .. } in self.gathering.drain(..).map(|(staged, _)| staged) {
+            let error = error.clone();
+            stage.abandon(|_| chunk.finish(Err(error)));
+        }
+        // These have all their bytes, whatever has become of the peer.
+        for Staged { chunk, stage, .. } in self.scattering.drain(..) {
+            stage.abandon(|outcome| chunk.finish(outcome));
+        }
         while let Some(asked) = self.asked.front() {
             let unconfirmed =
                 !peer_ended && matches!(asked, Asked::Chunk { direction: Direction::Write, .. });
@@ -382,7 +520,7 @@ impl Asker {
         }
         self.fail_notices(shared, error, |_| true);
         let unopened = self.opening.drain().flat_map(|(_, legs)| legs);
-        let legs = unopened.chain(self.legs.drain(..).map(|(leg, _)| leg)).collect();
+        let legs = unopened.chain(self.legs.drain(..).map(|(leg, ..)| leg)).collect();
         shared.events.push(Event::Opened(legs, Err(error.clone())));
     }
 }

@@ -9,6 +9,7 @@
 //! the other end is a stranger, which is served nothing else.
 
 mod asker;
+mod notices;
 mod server;
 #[cfg(test)]
 mod tests;
@@ -238,7 +239,7 @@ impl Session {
                 self.server.handle_open(shared, grant, part, &proof)
             }
             Message::Read { token, extent } if trusted && !self.is_dialler => {
-                self.server.handle_read(token, extent)
+                self.server.handle_read(shared, token, extent)
             }
             Message::Write { token, extent, streaming } if trusted && !self.is_dialler => {
                 self.receiver = Some(Receiver::Server);
@@ -248,8 +249,8 @@ impl Session {
             Message::Notify { channel, payload } if trusted => {
                 self.server.handle_notify(shared, channel, payload.into_owned())
             }
-            Message::Opened { token, proof, places } => {
-                self.asker.handle_opened(shared, token, &proof, places)
+            Message::Opened { token, proof, offer, is_ready } => {
+                self.asker.handle_opened(shared, token, &proof, offer, is_ready)
             }
             Message::Data => {
                 self.receiver = Some(Receiver::Asker);
@@ -258,7 +259,11 @@ impl Session {
             Message::Done => self.asker.handle_done(shared),
             Message::Refused(refusal) => self.asker.handle_refusal(shared, refusal),
             Message::Recall(token) if self.is_dialler => {
-                self.asker.handle_recall(token);
+                self.asker.handle_recall(shared, token);
+                Ok(())
+            }
+            Message::Ready(token) if self.is_dialler => {
+                self.asker.handle_ready(shared, token);
                 Ok(())
             }
             _ => Err(violation("a message out of turn")),
@@ -296,6 +301,16 @@ impl Session {
         } else {
             (server.has_answered() && asker.poll_output(shared)) || server.poll_output(shared)
         }
+    }
+
+    /// Asks the devices about staged copies, and says whether one has ended.
+    pub(crate) fn poll_stages(&mut self) -> bool {
+        self.asker.poll_stages(&mut self.shared) | self.server.poll_stages()
+    }
+
+    /// Events after which [`poll_stages`](Self::poll_stages) must be called, if there are any.
+    pub(crate) fn awaited(&self) -> Option<Vec<tensorweir_memory::Event>> {
+        self.asker.awaited().or_else(|| self.server.awaited())
     }
 
     /// Says that the carrier took bytes. That shows life only if no answer is awaited, since a

@@ -6,21 +6,25 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
-use tensorweir_memory::{Memory, Result};
+use tensorweir_memory::{Error, ErrorKind, Memory, Result, Stores, warn_once};
 
-use super::wire::{MAX_LISTED, MAX_REQUESTS, Message, Proof, Refusal, Token, violation};
+use super::wire::{
+    MAX_LISTED, MAX_REQUESTS, Message, Offer, Proof, Refusal, Token, WINDOW_BYTES, violation,
+};
 use super::{Event, Shared};
-use crate::access::{Access, Opener, Registry, Revoke};
+use crate::Path;
+use crate::access::{Access, Connection, Opener, Registry};
 use crate::inbox::{Inbox, Notification};
 use crate::limits::{MAX_NOTIFICATION_BYTES, MAX_OPEN_HANDLES};
 use crate::link::Gate;
-use crate::plan::Extent;
+use crate::plan::{Extent, MAX_CHUNK_BYTES};
+use crate::staging::{Stage, device_of};
 
 /// What a session serves from, and how grants reach back to it.
 pub(crate) struct Services {
     pub(crate) registry: Arc<Registry>,
     pub(crate) inbox: Arc<Inbox>,
-    pub(crate) connection: Weak<dyn Revoke>,
+    pub(crate) connection: Weak<dyn Connection>,
     pub(crate) key: u64,
 }
 
@@ -28,6 +32,7 @@ struct Held {
     access: Arc<Access>,
     memories: Arc<[Memory]>,
     gate: Option<Gate>,
+    is_on_device: bool,
 }
 
 #[derive(Default)]
@@ -41,8 +46,13 @@ struct Slot {
 enum Owed {
     Opened(Token, Proof),
     Read(Token, Extent<'static>),
+    /// A read that a device is gathering, as the next of `stages`.
+    Gathered(Token),
+    /// A write that a device is scattering, as the next of `stages`.
+    Scattered,
     Outcome(Result<(), Refusal>),
     Recall(Token),
+    Ready(Token),
 }
 
 pub(crate) struct Server {
@@ -56,8 +66,10 @@ pub(crate) struct Server {
     owed: VecDeque<Owed>,
     owed_replies: usize,
     owed_listed: usize,
-    /// The write whose payload is arriving.
-    receiving: Option<Result<Token, Refusal>>,
+    stages: VecDeque<Stage>,
+    staged_bytes: usize,
+    /// The write whose payload is arriving, and where that goes first if it is for a device.
+    receiving: Option<Result<(Token, Option<Stage>), Refusal>>,
     /// The last read served, whose payload may be outbound.
     sending: Option<Token>,
     /// Whether a notification was queued. Its reader is woken only after its `Done` has had its
@@ -78,6 +90,8 @@ impl Server {
             owed: VecDeque::new(),
             owed_replies: 0,
             owed_listed: 0,
+            stages: VecDeque::new(),
+            staged_bytes: 0,
             receiving: None,
             sending: None,
             has_queued: false,
@@ -158,7 +172,8 @@ impl Server {
         };
         let memories = part.map_or(memories.clone(), |part| memories[part..=part].into());
         gate.iter().for_each(Gate::open);
-        let held = Some(Held { access, memories, gate });
+        let is_on_device = device_of(&memories).is_some();
+        let held = Some(Held { access, memories, gate, is_on_device });
         self.slots[token.slot as usize] = Slot { generation: token.generation, held };
 
         if !std::mem::replace(&mut self.introduced, true) {
@@ -182,9 +197,45 @@ impl Server {
         Some(Token { slot, generation: self.slots[slot as usize].generation.wrapping_add(1) })
     }
 
-    pub(super) fn handle_read(&mut self, token: Token, extent: Extent<'static>) -> Result<()> {
-        self.count_request(check_bounded(&extent)?)?;
-        self.owed.push_back(Owed::Read(token, extent));
+    /// The tensors that a request may move bytes of over this connection.
+    fn reachable(
+        &self,
+        shared: &Shared,
+        token: Token,
+        extent: &Extent<'_>,
+    ) -> Result<&Held, Refusal> {
+        let path = if shared.bridge.is_some() { Path::Shm } else { Path::Tcp };
+        let is_allowed = extent.len_bytes == 0 || self.services.registry.paths.contains(&path);
+        self.held(token).and_then(|held| is_allowed.then_some(held).ok_or(Refusal::PathForbidden))
+    }
+
+    /// Refuses a peer that asks for more staging than its window allows.
+    fn check_window(&self) -> Result<()> {
+        let fits = self.staged_bytes < WINDOW_BYTES + MAX_CHUNK_BYTES;
+        fits.then_some(()).ok_or_else(|| violation("more bytes than its window"))
+    }
+
+    fn owe_staged(&mut self, owed: Owed, stage: Stage) {
+        self.staged_bytes += stage.len_bytes();
+        self.stages.push_back(stage);
+        self.owed.push_back(owed);
+    }
+
+    pub(super) fn handle_read(
+        &mut self,
+        shared: &Shared,
+        token: Token,
+        extent: Extent<'static>,
+    ) -> Result<()> {
+        let listed = check_bounded(&extent)?;
+        self.check_window()?;
+        let staged = self.reachable(shared, token, &extent).and_then(|held| held.stage(&extent));
+        self.count_request(if matches!(staged, Ok(None)) { listed } else { 0 })?;
+        match staged {
+            Ok(None) => self.owed.push_back(Owed::Read(token, extent)),
+            Ok(Some(stage)) => self.owe_staged(Owed::Gathered(token), stage.gather()),
+            Err(refusal) => self.owed.push_back(Owed::Outcome(Err(refusal))),
+        }
         Ok(())
     }
 
@@ -195,24 +246,73 @@ impl Server {
         extent: &Extent<'_>,
     ) -> Result<()> {
         check_bounded(extent)?;
+        self.check_window()?;
         self.count_request(0)?;
-        let accepted = self.held(token).and_then(|held| {
+        let accepted = self.reachable(shared, token, extent).and_then(|held| {
             if !held.access.handle().is_writable() {
                 return Err(Refusal::ReadOnly);
             }
-            extent
-                .expand(&held.memories, true, &mut shared.inbound.spans)
-                .ok_or(Refusal::OutOfRange)
+            let (stage, inbound) = (held.stage(extent)?, &mut shared.inbound);
+            match &stage {
+                Some(stage) => {
+                    inbound.stores = Stores::Streaming;
+                    stage.expand(true, &mut inbound.spans);
+                }
+                None => extent
+                    .expand(&held.memories, true, &mut inbound.spans)
+                    .ok_or(Refusal::OutOfRange)?,
+            }
+            Ok((token, stage))
         });
         if accepted.is_err() {
             shared.inbound.discard_bytes = extent.len_bytes;
         }
-        self.receiving = Some(accepted.map(|()| token));
+        self.receiving = Some(accepted);
         Ok(())
     }
 
     pub(super) fn handle_payload_end(&mut self) {
-        self.owed.extend(self.receiving.take().map(|write| Owed::Outcome(write.map(drop))));
+        match self.receiving.take() {
+            Some(Ok((_, Some(stage)))) => self.owe_staged(Owed::Scattered, stage.scatter()),
+            write => self.owed.extend(write.map(|write| Owed::Outcome(write.map(drop)))),
+        }
+    }
+
+    /// Says whether a staged copy has ended. Those behind the first that has not cannot be answered.
+    pub(super) fn poll_stages(&mut self) -> bool {
+        let unfinished = self.stages.iter_mut().filter(|stage| stage.outcome().is_none());
+        unfinished.map(Stage::poll).take_while(|&is_over| is_over).count() > 0
+    }
+
+    pub(super) fn awaited(&self) -> Option<Vec<tensorweir_memory::Event>> {
+        self.stages.iter().find_map(Stage::awaited)
+    }
+
+    fn take_stage(&mut self) -> Result<Stage, Refusal> {
+        let stage = self.stages.pop_front().expect("each staged reply has one");
+        self.staged_bytes -= stage.len_bytes();
+        stage.outcome().expect("it was seen to be over").map(|()| stage).map_err(refuse)
+    }
+
+    /// Says that a token's tensors are ready, unless it has closed.
+    pub(crate) fn announce(&mut self, token: Token) {
+        self.owed.extend(self.held(token).is_ok().then_some(Owed::Ready(token)));
+    }
+
+    /// Whether a peer may touch a token's tensors now. If not, it is told when.
+    fn is_ready(&self, token: Token, access: &Access) -> Result<bool, Refusal> {
+        if let Some(outcome) = tensorweir_memory::Event::poll_all(&access.after) {
+            return outcome.map(|()| true).map_err(refuse);
+        }
+        let connection = self.services.connection.clone();
+        tensorweir_memory::Event::after_all(access.after.clone(), move |outcome| {
+            match (connection.upgrade(), outcome) {
+                (Some(connection), Ok(())) => connection.announce(token),
+                (Some(connection), Err(_)) => connection.revoke(token),
+                (None, _) => {}
+            }
+        });
+        Ok(false)
     }
 
     pub(super) fn handle_notify(
@@ -236,17 +336,32 @@ impl Server {
         if self.introduced && !self.admitted {
             return false;
         }
+        let is_staged = matches!(self.owed.front(), Some(Owed::Gathered(_) | Owed::Scattered));
+        if is_staged && self.stages[0].outcome().is_none() {
+            return false;
+        }
         let Some(owed) = self.owed.pop_front() else { return false };
-        self.owed_replies -= usize::from(!matches!(owed, Owed::Recall(_)));
+        self.owed_replies -= usize::from(!matches!(owed, Owed::Recall(_) | Owed::Ready(_)));
         let message = match owed {
             Owed::Outcome(outcome) => outcome.map(|()| Message::Done),
             Owed::Recall(token) => {
                 self.free_slots.push_back(token.slot);
                 Ok(Message::Recall(token))
             }
-            Owed::Opened(token, proof) => self.held(token).map(|held| {
-                let places = shared.bridge.as_ref().and_then(|bridge| bridge.offer(&held.memories));
-                Message::Opened { token, proof, places }
+            Owed::Ready(token) => Ok(Message::Ready(token)),
+            Owed::Opened(token, proof) => self.held(token).and_then(|held| {
+                let is_ready = self.is_ready(token, &held.access)?;
+                let offer = shared.bridge.as_ref().map_or(Offer::Nothing, |bridge| {
+                    bridge.offer(&held.memories, &self.services.registry.paths)
+                });
+                Ok(Message::Opened { token, proof, offer, is_ready })
+            }),
+            Owed::Scattered => self.take_stage().map(|_| Message::Done),
+            Owed::Gathered(token) => self.take_stage().and_then(|stage| {
+                self.held(token)?;
+                self.sending = None;
+                stage.expand(false, &mut shared.outbound);
+                Ok(Message::Data)
             }),
             Owed::Read(token, extent) => {
                 self.owed_listed -= extent.pattern.pieces();
@@ -274,7 +389,7 @@ impl Server {
         if self.held(token).is_err() {
             return;
         }
-        if self.receiving == Some(Ok(token)) {
+        if matches!(self.receiving, Some(Ok((its, _))) if its == token) {
             self.receiving = Some(Err(Refusal::Closed));
             shared.inbound.discard_rest();
         }
@@ -296,6 +411,23 @@ impl Server {
             }
         }
     }
+}
+
+impl Held {
+    /// Room for an extent's bytes, if the tensors are on a device.
+    fn stage(&self, extent: &Extent<'_>) -> Result<Option<Stage>, Refusal> {
+        let tensors = self.memories.get(extent.tensors.clone());
+        let tensors = tensors.filter(|_| self.is_on_device && extent.len_bytes > 0);
+        let Some(device) = tensors.and_then(device_of) else { return Ok(None) };
+        let pieces = extent.pieces(&self.memories).ok_or(Refusal::OutOfRange)?;
+        Stage::new(device, &self.memories, pieces).map(Some).map_err(refuse)
+    }
+}
+
+/// What a peer is told of a failure of our device, whose cause stays in our log.
+fn refuse(cause: Error) -> Refusal {
+    warn_once!("a peer's request for device memory failed: {cause}");
+    if cause.kind() == ErrorKind::Resource { Refusal::OutOfStaging } else { Refusal::DeviceFailed }
 }
 
 /// Returns how many indices or spans the extent lists.

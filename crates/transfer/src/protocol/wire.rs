@@ -15,7 +15,7 @@ use crate::limits::MAX_NOTIFICATION_BYTES;
 use crate::plan::Extent;
 
 const MAGIC: [u8; 6] = *b"TWEIR\0";
-const VERSION: u16 = 1;
+const VERSION: u16 = 2;
 
 /// The start of a connection, and of a handle.
 pub(crate) const PREAMBLE: [u8; 8] = {
@@ -29,6 +29,8 @@ pub(crate) const MAX_STRANGER_FRAME_BYTES: usize = 128;
 pub(crate) const MAX_FRAME_BYTES: usize = MAX_NOTIFICATION_BYTES + (512 << 10);
 /// The most requests that one end may have unanswered.
 pub(crate) const MAX_REQUESTS: usize = 256;
+/// The most payload that may be unanswered when a chunk is asked for: enough for 100 Gb/s over 600 us.
+pub(crate) const WINDOW_BYTES: usize = 8 << 20;
 /// The most indices and spans that those requests may list together.
 pub(crate) const MAX_LISTED: usize = 16_384;
 
@@ -46,11 +48,32 @@ pub(crate) struct Token {
     pub(crate) generation: u32,
 }
 
-/// Where a tensor is in its owner's pool.
+/// Where a tensor is: in which of its owner's slabs or exports.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Place {
-    pub(crate) slab: u64,
+    pub(crate) id: u64,
     pub(crate) offset: usize,
+}
+
+/// An export's id and ticket.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Exported {
+    pub(crate) id: u64,
+    pub(crate) device: [u8; 16],
+    pub(crate) len_bytes: usize,
+    pub(crate) handle: Vec<u8>,
+}
+
+/// What a peer may map of a handle's tensors.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Offer {
+    Nothing,
+    /// Nothing, although some are device memory and the peer is on this host.
+    Unshareable,
+    Places {
+        places: Vec<Place>,
+        exports: Vec<Exported>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -71,6 +94,9 @@ pub(crate) enum Refusal {
     OutOfRange,
     TooManyHandles,
     InboxFull,
+    PathForbidden,
+    DeviceFailed,
+    OutOfStaging,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -96,11 +122,12 @@ pub(crate) enum Message<'a> {
         payload: Cow<'a, [u8]>,
     },
 
-    /// Answers `Open`. With `places`, the peer may map the tensors.
+    /// Answers `Open`. Unless it `is_ready`, the token must not be used before `Ready`.
     Opened {
         token: Token,
         proof: Proof,
-        places: Option<Vec<Place>>,
+        offer: Offer,
+        is_ready: bool,
     },
     /// Answers `Read`.
     Data,
@@ -110,6 +137,8 @@ pub(crate) enum Message<'a> {
 
     /// Says that a token is closed. It answers nothing.
     Recall(Token),
+    /// Says that the device work that a token's tensors waited for has run. It answers nothing.
+    Ready(Token),
 }
 
 /// The peer does not follow the protocol.

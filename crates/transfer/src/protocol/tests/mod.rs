@@ -14,9 +14,9 @@ use proptest::sample::Index;
 use rustix::event::epoll::EventFlags;
 use tensorweir_memory::{Lock, Memory};
 
-use super::wire::{MAX_FRAME_BYTES, MAX_LISTED, MAX_REQUESTS, Place, Refusal};
+use super::wire::{MAX_FRAME_BYTES, MAX_LISTED, MAX_REQUESTS, Offer, Place, Refusal};
 use super::*;
-use crate::access::{Registry, Revoke};
+use crate::access::{Connection, Registry};
 use crate::flight::{Note, Recipient, Transport};
 use crate::handle::{Layout, Ticket};
 use crate::identity::{EngineId, Origin, random};
@@ -145,7 +145,11 @@ impl End {
     }
 }
 
-impl Revoke for End {
+impl Connection for End {
+    fn announce(&self, token: Token) {
+        self.session.lock().server.announce(token);
+    }
+
     fn revoke(&self, token: Token) {
         self.session.lock().revoke(token);
     }
@@ -223,7 +227,8 @@ struct Pair {
 
 impl Pair {
     fn new(lens: &[usize], cuts: &[usize]) -> Self {
-        let registry = Arc::new(Registry::new(origin(), Reactor::get().unwrap(), TIMEOUT));
+        let registry =
+            Arc::new(Registry::new(origin(), Reactor::get().unwrap(), TIMEOUT, Path::ALL.to_vec()));
         let tensors = filled(lens, 1);
         let region = Region::new(&registry, tensors.clone(), RegionOptions::writable("r")).unwrap();
         let end = |role, engine, incoming: &Stream, outgoing: &Stream| {

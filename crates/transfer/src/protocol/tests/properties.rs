@@ -10,7 +10,10 @@ fn message() -> impl Strategy<Value = Message<'static>> {
     fields.prop_map(|(kind, token, [a, b, c], proof)| match kind {
         0 => Message::Open { grant: a, part: Some(b as u32), proof },
         1 => Message::Notify { channel: a, payload: proof.to_vec().into() },
-        2 => Message::Opened { token, proof, places: Some(vec![Place { slab: a, offset: 0 }]) },
+        2 => {
+            let offer = Offer::Places { places: vec![Place { id: a, offset: 0 }], exports: vec![] };
+            Message::Opened { token, proof, offer, is_ready: a % 2 == 0 }
+        }
         3 => Message::Data,
         4 => Message::Done,
         5 => Message::Refused(Refusal::Closed),

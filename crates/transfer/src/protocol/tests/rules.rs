@@ -40,7 +40,12 @@ fn a_proof_holds_only_on_its_own_connection_and_in_its_own_direction() {
     // An owner without the key can only send the dialler's proof back.
     pair.start(Plan::probe(handle), None);
     pair.dialler.step().unwrap();
-    let echo = Message::Opened { token: FIRST, proof: proof(&pair, false), places: None };
+    let echo = Message::Opened {
+        token: FIRST,
+        proof: proof(&pair, false),
+        offer: Offer::Nothing,
+        is_ready: true,
+    };
     assert_fails(pair.dialler.hear(&frames([echo])), ErrorKind::PeerLost, "does not know");
 }
 

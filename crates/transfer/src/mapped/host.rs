@@ -1,7 +1,7 @@
-//! The transport for an owner's pool memory on this host: map it, and copy once.
+//! Copying through a mapping with this process's threads.
 //!
-//! The owner's threads take no part. Small transfers run on the submitter; large ones are shared
-//! chunk by chunk among workers and the waiter.
+//! Small transfers run on the submitter; large ones are shared chunk by chunk among workers and the
+//! waiter.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -9,14 +9,13 @@ use std::sync::{Arc, Weak};
 
 use tensorweir_memory::wait::Step;
 use tensorweir_memory::workers::{self, Job};
-use tensorweir_memory::{Error, ErrorKind, Lock, Result, SpanList};
+use tensorweir_memory::{Error, Lock, SpanList};
 
-use crate::Peer;
+use super::{Mapping, verdict};
 use crate::flight::{Chunk, Flight, Leg, Transport};
-use crate::link::{Link, Mapping};
+use crate::link::Link;
 use crate::plan::{Direction, Side};
-use crate::protocol::wire::Refusal;
-use crate::protocol::{Opened, explain};
+use crate::protocol::Opened;
 
 /// Short enough to share evenly and to cancel at once; long enough to hide the cost of a chunk.
 const CHUNK_BYTES: usize = 256 << 10;
@@ -28,12 +27,12 @@ struct Queue {
     closed: Option<Error>,
 }
 
-pub(crate) struct Mapped {
+pub(crate) struct ByHost {
     link: Weak<Link>,
     queue: Lock<Queue>,
 }
 
-impl Mapped {
+impl ByHost {
     pub(crate) fn new(link: Weak<Link>) -> Self {
         Self { link, queue: Lock::default() }
     }
@@ -85,30 +84,18 @@ impl Mapped {
     fn carry(&self, chunk: Chunk, opened: &Opened) {
         let mapping = opened.mapping.as_ref().expect("only mapped handles are routed here");
         let was_open = copy(&chunk, mapping);
-        // A dead owner's memory can still be read and written, to no purpose.
-        let result = match (mapping.gate.is_owner_gone(), was_open) {
-            (false, true) => Ok(()),
-            (false, false) => Err(explain(Refusal::Closed, &Peer::owner_of(&chunk.segment.handle))),
-            (true, _) => self.owner_gone(),
-        };
+        let result = verdict(&self.link, &mapping.gate, &chunk.segment.handle, was_open);
         chunk.finish(result);
-    }
-
-    fn owner_gone(&self) -> Result<()> {
-        if let Some(link) = self.link.upgrade() {
-            link.close_as_ended();
-            link.closed().cloned().map_or(Ok(()), Err)?;
-        }
-        let closed = self.queue.lock().closed.clone();
-        Err(closed.unwrap_or_else(|| Error::new(ErrorKind::PeerLost, "the peer is gone")))
     }
 }
 
 /// Says whether the handle was open for the whole copy.
-fn copy(chunk: &Chunk, Mapping { memories, gate }: &Mapping) -> bool {
+fn copy(chunk: &Chunk, Mapping { on_host, gate, .. }: &Mapping) -> bool {
     thread_local! {
         static LISTS: RefCell<[SpanList; 2]> = RefCell::default();
     }
+    // Only an empty leg comes here with device memory.
+    let Some(memories) = on_host else { return gate.is_open() };
     LISTS.with_borrow_mut(|[local, remote]| {
         let is_write = chunk.segment.direction == Direction::Write;
         chunk.expand_local(local);
@@ -126,7 +113,7 @@ fn copy(chunk: &Chunk, Mapping { memories, gate }: &Mapping) -> bool {
     })
 }
 
-impl Job for Mapped {
+impl Job for ByHost {
     fn step(&self) -> Step {
         if self.carry_next(true) { Step::Progress } else { Step::Done }
     }
@@ -134,7 +121,7 @@ impl Job for Mapped {
     fn retire(&self) {}
 }
 
-impl Transport for Mapped {
+impl Transport for ByHost {
     /// A chunk that has been pulled is already being copied.
     fn abort(&self, _: &Flight) {}
 

@@ -1,0 +1,44 @@
+//! The streams on which a program has queued its own work.
+
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use tensorweir::{Device, Event, Stream};
+
+use crate::errors::OrRaise;
+
+/// CUDA's default stream, as DLPack numbers it.
+pub(crate) const DEFAULT_STREAM: usize = 1;
+
+#[allow(unsafe_code)]
+fn borrow(py: Python<'_>, device: Device, raw: usize) -> PyResult<Stream> {
+    // SAFETY: the default stream always exists, and torch destroys none of its own. A program that
+    // gave torch an external one keeps it while it is current, as torch requires too.
+    unsafe { Stream::from_raw(device, raw) }.or_raise(py)
+}
+
+/// torch's current stream on a device, for use within this call.
+pub(crate) fn torch_stream(py: Python<'_>, device: Device) -> PyResult<Stream> {
+    static CURRENT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let Device::Cuda(ordinal) = device else { return device.stream().or_raise(py) };
+    let current = CURRENT.import(py, "torch._C", "_cuda_getCurrentRawStream")?;
+    borrow(py, device, current.call1((ordinal,))?.extract()?)
+}
+
+/// Whose stream a tensor's contents wait for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Producer {
+    Torch(Device),
+    /// Another framework, which was asked to order the default stream after its own.
+    Other(Device),
+}
+
+impl Producer {
+    /// Passes when the work that is queued now has run.
+    pub(crate) fn event(self, py: Python<'_>) -> PyResult<Event> {
+        let mut stream = match self {
+            Self::Torch(device) => torch_stream(py, device)?,
+            Self::Other(device) => borrow(py, device, DEFAULT_STREAM)?,
+        };
+        stream.record_if_busy().or_raise(py)
+    }
+}
