@@ -18,6 +18,7 @@ pub(crate) const NO_LIMIT: u64 = u64::MAX - 1;
 enum Kind {
     Flag,
     Number(RangeInclusive<u64>),
+    Watermarks,
     Limit,
 }
 
@@ -46,9 +47,69 @@ pub static COPY_THREADS: Setting = Setting::new("copy_threads", Kind::Number(1..
 pub static TCP_STREAMS: Setting =
     Setting::new("tcp_streams", Kind::Number(1..=16), || (system::cores() as u64 / 4).clamp(1, 4));
 
+/// The bounds of every cache's watermark, unless it has its own. Read it with [`Watermarks::get`].
+static WATERMARKS: Setting =
+    Setting::new("watermarks", Kind::Watermarks, || Watermarks { lower: 80, upper: 95 }.pack());
+
+/// The range in which a cache moves its watermark, in percent of its budget.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Watermarks {
+    lower: u8,
+    upper: u8,
+}
+
+impl Watermarks {
+    /// Refuses bounds that are reversed, or not from 1 to 100.
+    pub fn new(lower: u8, upper: u8) -> Result<Self> {
+        format!("({lower}, {upper})").parse()
+    }
+
+    /// The process-wide setting.
+    pub fn get() -> Result<Self> {
+        WATERMARKS.get().map(Self::unpack)
+    }
+
+    /// Where stalls stop lowering it.
+    pub fn lower(self) -> u8 {
+        self.lower
+    }
+
+    /// Where it starts.
+    pub fn upper(self) -> u8 {
+        self.upper
+    }
+
+    fn pack(self) -> u64 {
+        u64::from(self.lower) << 8 | u64::from(self.upper)
+    }
+
+    fn unpack(value: u64) -> Self {
+        Self { lower: (value >> 8) as u8, upper: value as u8 }
+    }
+
+    fn read(text: &str) -> Option<Self> {
+        let (lower, upper) = text.trim_matches(['(', ')', '[', ']']).split_once(',')?;
+        let percent = |word: &str| {
+            let number: f64 = word.trim().trim_end_matches('%').parse().ok()?;
+            (number.fract() == 0.0 && (1.0..=100.0).contains(&number)).then_some(number as u8)
+        };
+        let (lower, upper) = (percent(lower)?, percent(upper)?);
+        (lower <= upper).then_some(Self { lower, upper })
+    }
+}
+
+/// `80,95`, with or without brackets.
+impl std::str::FromStr for Watermarks {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        WATERMARKS.parse("watermarks", text).map(Self::unpack)
+    }
+}
+
 fn table() -> impl Iterator<Item = &'static Setting> {
     let limits = Resource::ALL.iter().map(|resource| resource.limit_setting());
-    [&HUGE_PAGES, &POOL_KEEP_MS, &COPY_THREADS, &TCP_STREAMS].into_iter().chain(limits)
+    [&HUGE_PAGES, &POOL_KEEP_MS, &COPY_THREADS, &TCP_STREAMS, &WATERMARKS].into_iter().chain(limits)
 }
 
 impl Setting {
@@ -95,6 +156,10 @@ impl Setting {
             Kind::Number(range) => (
                 word.parse().ok().filter(|value| range.contains(value)),
                 format!("a whole number from {} to {}", range.start(), range.end()),
+            ),
+            Kind::Watermarks => (
+                Watermarks::read(&word).map(Watermarks::pack),
+                "two whole percentages from 1 to 100, the lower first, such as (80, 95)".to_owned(),
             ),
             Kind::Limit => (
                 if word == "none" { Some(NO_LIMIT) } else { parse_size(&word).ok() },
