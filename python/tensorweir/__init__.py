@@ -5,7 +5,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ._cache import *  # noqa: F403
-from ._errors import (AccessError,
+from ._errors import (
+    AccessError,
     CancelledError,
     DeviceError,
     Error,

@@ -4,6 +4,9 @@ from typing import Any, Protocol, Self, TypeAlias, final
 import numpy.typing as npt
 from typing_extensions import Buffer
 
+from ._native_experts import *  # noqa: F403
+from ._native_residency import *  # noqa: F403
+
 class _DLPack(Protocol):
     def __dlpack__(self) -> Any: ...
 
@@ -12,9 +15,6 @@ _Tensors: TypeAlias = _Tensor | Sequence[_Tensor]
 _Local: TypeAlias = _Tensors | Region
 _Selection: TypeAlias = Blocks | Spans | None
 _Size: TypeAlias = int | str
-
-from ._native_experts import *  # noqa: F403
-from ._native_residency import *  # noqa: F403
 
 __version__: str
 
