@@ -270,7 +270,7 @@ def test_an_owner_gets_its_memory_back_from_peers_when_its_region_closes(owner):
         here.region = here.engine.register(torch.ones(3 << 30, dtype=torch.uint8, device="cuda"))
         return here.region.handle
 
-    owner(lambda: torch.cuda.empty_cache())
+    owner(lambda: (vars(here).pop("tensors", None), torch.cuda.empty_cache()))
     with tw.Engine() as engine:
         target = torch.zeros(16, dtype=torch.uint8, device="cuda")
         engine.read(owner(run), target, tw.Blocks(16, [5])).wait(PATIENCE_S)

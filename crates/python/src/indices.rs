@@ -10,7 +10,7 @@ use tensorweir::limits::{self, MAX_SELECTED};
 use crate::arguments::wrong_type;
 use crate::errors::OrRaise;
 
-/// Integers, none of them negative.
+/// Integers, of which negative ones look huge until [`check`](Self::check) refuses them.
 pub(crate) enum Indices {
     /// Contiguous, so that it is copied only once, by the selection.
     Array(PyBuffer<i64>),
@@ -24,21 +24,24 @@ impl Indices {
         let count =
             value.len().map_err(|_| wrong_type(what, "a list or an array of integers", value))?;
         limits::check(count, MAX_SELECTED, format_args!("entries in {what}")).or_raise(py)?;
-        let indices = match Self::usual(value) {
-            Some(indices) => indices,
+        match Self::usual(value) {
+            Some(indices) => Ok(indices),
             None => {
                 let array =
                     AS_INT64.import(py, "tensorweir._indices", "as_int64")?.call1((what, value))?;
-                Self::usual(&array).ok_or_else(|| wrong_type(what, "integers", value))?
+                Self::usual(&array).ok_or_else(|| wrong_type(what, "integers", value))
             }
-        };
-        let signed = || indices.as_ref().iter().map(|index| index.cast_signed());
+        }
+    }
+
+    pub(crate) fn check(&self, what: &str) -> PyResult<&Self> {
+        let signed = || self.as_ref().iter().map(|index| index.cast_signed());
         if signed().fold(0, |bits, index| bits | index) < 0
             && let Some((at, index)) = signed().enumerate().find(|(_, index)| *index < 0)
         {
             return Err(PyValueError::new_err(format!("{what}[{at}] is negative: {index}")));
         }
-        Ok(indices)
+        Ok(self)
     }
 
     /// 0, 1, 2 and so on, as many as there are here.

@@ -55,6 +55,9 @@ impl Blocks {
                 or("local_stride", local_stride, size_bytes)?,
                 or("local_offset", local_offset, 0)?,
             );
+        if blocks.largest_index().is_some_and(|index| index.cast_signed() < 0) {
+            remote.check("remote").and_then(|_| local.check("local"))?;
+        }
         Ok(Self(blocks.into()))
     }
 
@@ -72,9 +75,9 @@ impl Spans {
     #[new]
     fn new(py: Python<'_>, remote: Any, local: Any, lengths: Any) -> PyResult<Self> {
         let spans = tensorweir::Spans::new(
-            Indices::new("remote", remote)?,
-            Indices::new("local", local)?,
-            Indices::new("lengths", lengths)?,
+            Indices::new("remote", remote)?.check("remote")?,
+            Indices::new("local", local)?.check("local")?,
+            Indices::new("lengths", lengths)?.check("lengths")?,
         );
         Ok(Self(spans.or_raise(py)?.into()))
     }

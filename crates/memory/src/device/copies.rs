@@ -14,7 +14,7 @@ const TILE_BYTES: u64 = 16 << 10;
 const LONG_BYTES: [u64; 2] = [1 << 20, 32 << 20];
 const THREADS: u32 = 256;
 const WARP: u64 = 32;
-/// Enough to fill the bus, and few enough to leave the device to the program.
+/// Enough to fill the bus even with tiles of 512 bytes, and to leave most of the device to the program.
 const BUS_BLOCKS: u32 = 32;
 
 static COPY_BLOCKS: Kernel = Kernel {
@@ -171,7 +171,7 @@ impl Stream {
 
     /// How many blocks of threads copy this many tiles, and how many tiles a warp looks up at once.
     fn shape(&self, tiles: u64, on_bus: bool) -> (u32, u64) {
-        let most = if on_bus { BUS_BLOCKS } else { 4 * self.processors() };
+        let most = if on_bus { BUS_BLOCKS } else { 2 * self.processors() };
         let warps_each = u64::from(THREADS) / WARP;
         let group = tiles.div_ceil(u64::from(most) * warps_each).min(WARP);
         (tiles.div_ceil(group * warps_each).min(most.into()) as u32, group)

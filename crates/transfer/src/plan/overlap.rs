@@ -30,13 +30,14 @@ fn check_selection(segment: &Segment) -> Result<()> {
     if pattern.pieces() < 2 || segment.len_bytes == 0 {
         return Ok(());
     }
-    let distinct = match &segment.selection {
-        Selection::Blocks(blocks) => blocks.distinct_below(side),
+    let repeated = match &segment.selection {
+        Selection::Blocks(blocks) => blocks.repeated(side, |indices, bound| {
+            first_clash(indices.iter().map(|&index| (index, 1)), bound, 0)
+        }),
         _ => None,
     };
-    let clash = match distinct {
-        Some((indices, bound)) => first_clash(indices.iter().map(|&index| (index, 1)), bound, 0)
-            .map(|index| format!("block index {index} is given more than once")),
+    let clash = match repeated {
+        Some(index) => index.map(|index| format!("block index {index} is given more than once")),
         None => with_ranges!(&pattern, 0, |ranges| {
             let measure = |(reach, bits): (u64, u64), (start, len)| {
                 (reach.max(start + len), bits | start | len)

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tensorweir_memory::{Error, Result};
 
@@ -25,14 +25,18 @@ impl fmt::Display for Side {
 
 /// Lists of one length, end to end. As one allocation they are recycled by malloc; as several, their
 /// pages go back to the system and are faulted in again, which costs more than all the planning.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 struct Columns {
-    values: Arc<Vec<u64>>,
+    values: Vec<u64>,
     rows: usize,
+    /// Of each column, or 0.
+    largest: [u64; 3],
+    /// For each side, an index that it lists twice, once that has been looked for.
+    repeated: [OnceLock<Option<u64>>; 2],
 }
 
 impl Columns {
-    fn new(what: &str, lists: &[(&str, &[u64])]) -> Result<Self> {
+    fn new(what: &str, lists: &[(&str, &[u64])]) -> Result<Arc<Self>> {
         let rows = lists[0].1.len();
         if lists.iter().any(|(_, list)| list.len() != rows) {
             let count = |(name, list): &(&str, &[u64])| format!("{name} has {}", list.len());
@@ -43,13 +47,26 @@ impl Columns {
         }
         limits::check(rows, MAX_SELECTED, what)?;
         let mut values = Vec::with_capacity(rows * lists.len());
-        lists.iter().for_each(|(_, list)| values.extend_from_slice(list));
-        Ok(Self { values: Arc::new(values), rows })
+        let mut largest = [0; 3];
+        for ((_, list), largest) in lists.iter().zip(&mut largest) {
+            // A part at a time, so that it is searched while it is in the nearest cache.
+            for part in list.chunks(1024) {
+                values.extend_from_slice(part);
+                *largest = largest_of(&values[values.len() - part.len()..], *largest);
+            }
+        }
+        Ok(Arc::new(Self { values, rows, largest, repeated: Default::default() }))
     }
 
     fn get(&self, column: usize) -> &[u64] {
         &self.values[column * self.rows..][..self.rows]
     }
+}
+
+/// Most parts hold nothing larger, which sign bits can show in a loop that any processor vectorises.
+fn largest_of(values: &[u64], so_far: u64) -> u64 {
+    let signs = values.iter().fold(0, |signs, &value| signs | value | so_far.wrapping_sub(value));
+    if signs >> 63 == 0 { so_far } else { values.iter().copied().fold(so_far, u64::max) }
 }
 
 const SIDES: [Side; 2] = [Side::Remote, Side::Local];
@@ -67,7 +84,7 @@ struct Grid {
 #[derive(Clone, Debug)]
 pub struct Blocks {
     size: u64,
-    indices: Columns,
+    indices: Arc<Columns>,
     /// Indexed by [`Side`].
     grids: [Grid; 2],
 }
@@ -85,17 +102,28 @@ impl Blocks {
             return Err(Error::invalid("the block size must be at least 1 byte"));
         }
         let grids = SIDES.map(|side| {
-            let largest = indices.get(side as usize).iter().copied().max();
+            let largest = (indices.rows > 0).then_some(indices.largest[side as usize]);
             Grid { stride: size_bytes, offset: 0, largest }
         });
         Ok(Self { size: size_bytes, indices, grids })
     }
 
-    /// A side's indices and a bound on them, if its blocks can overlap only by being the same.
-    pub(super) fn distinct_below(&self, side: Side) -> Option<(&[u64], u64)> {
+    /// The largest index of either side.
+    pub fn largest_index(&self) -> Option<u64> {
+        self.grids[0].largest.max(self.grids[1].largest)
+    }
+
+    /// If a side's blocks can overlap only by being the same, an index that it lists twice. `search`
+    /// is given the indices and a bound on them, once for all clones.
+    pub(super) fn repeated(
+        &self,
+        side: Side,
+        search: impl FnOnce(&[u64], u64) -> Option<u64>,
+    ) -> Option<Option<u64>> {
         let Grid { stride, largest, .. } = self.grids[side as usize];
-        (stride >= self.size)
-            .then_some((self.indices.get(side as usize), largest?.saturating_add(1)))
+        let bound = largest.filter(|_| stride >= self.size)?.saturating_add(1);
+        let search = || search(self.indices.get(side as usize), bound);
+        Some(*self.indices.repeated[side as usize].get_or_init(search))
     }
 
     /// Has remote block `n` start at `n * stride_bytes + offset_bytes`.
@@ -120,7 +148,7 @@ impl Blocks {
 /// Ranges of any length, chosen by byte offset on each side. Clones are cheap.
 #[derive(Clone, Debug)]
 pub struct Spans {
-    columns: Columns,
+    columns: Arc<Columns>,
     /// On each side, the span that ends last.
     furthest: [Option<usize>; 2],
     total_bytes: u64,

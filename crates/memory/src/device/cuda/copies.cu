@@ -63,7 +63,7 @@ __device__ __forceinline__ void copy_tiles(u64 tiles, unsigned group, LookUp loo
 
 // `table` has the destination's and the source's address of block 0 for each pair of tensors, and
 // then a word for each block: the destination's index in its low half and the source's in its high.
-extern "C" __global__ void __launch_bounds__(256, 4)
+extern "C" __global__ void __launch_bounds__(256, 2)
     copy_blocks(const u64* table, u64 pairs, u64 blocks, u64 size, u64 to_stride, u64 from_stride,
                 u64 tile_bytes, u64 group) {
   u64 tiles_each = (size + tile_bytes - 1) / tile_bytes;
@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(256, 4)
 }
 
 // `table` has a destination, a source and a length for each tile.
-extern "C" __global__ void __launch_bounds__(256, 4)
+extern "C" __global__ void __launch_bounds__(256, 2)
     copy_spans(const u64* table, u64 tiles, u64 group) {
   copy_tiles(tiles, group, [&](u64 tile) {
     return Tile{table[3 * tile], table[3 * tile + 1], (unsigned)table[3 * tile + 2]};
