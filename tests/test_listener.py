@@ -140,7 +140,7 @@ def test_a_flood_that_uses_up_the_descriptors_does_not_shut_out_a_peer(engine, o
 @pytest.mark.parametrize(
     ("greeting", "error", "message"),
     [
-        (NEXT_PREAMBLE, tw.MismatchError, "version 2 and this process version 1; install the same"),
+        (NEXT_PREAMBLE, tw.MismatchError, "version 3 and this process version 2; install the same"),
         (b"HTTP/1.1 400 Bad Request\r\n", tw.PeerLostError, "not a Tensorweir engine"),
     ],
     ids=["another version", "another program"],
