@@ -13,6 +13,9 @@ use std::sync::atomic::AtomicU64;
 
 use crate::{Device, Slab, pages, pool};
 
+/// The smallest page that a GPU shows to other devices.
+const DEVICE_PAGE_BYTES: usize = 64 << 10;
+
 /// A range of memory that lives as long as any clone of this does.
 #[derive(Clone)]
 pub struct Memory {
@@ -92,7 +95,13 @@ impl Memory {
 
     /// The page size that is known to back all of it.
     pub fn page_bytes(&self) -> usize {
-        self.slab().map_or_else(pages::base_bytes, |(slab, _)| slab.page_bytes())
+        match self.slab() {
+            Some((slab, _)) => slab.page_bytes(),
+            None if self.device.is_host() => {
+                pages::size_behind(self.address..self.address + self.len_bytes)
+            }
+            None => DEVICE_PAGE_BYTES,
+        }
     }
 
     /// Part of it, or `None` if the range does not fit.

@@ -103,7 +103,7 @@ pub(crate) fn make_huge(mapping: &Mapping) -> Result<(), String> {
         }
         collapsed
     });
-    let huge = scan_huge_bytes(mapping).or_else(|_| smaps_huge_bytes(mapping));
+    let huge = scan_huge_bytes(&addresses(mapping)).or_else(|_| smaps_huge_bytes(mapping));
     match (huge, collapsed) {
         (Ok(bytes), _) if bytes == mapping.len_bytes() => Ok(()),
         (_, Err(cause)) if cause.raw_os_error() == Some(libc::EINVAL) => {
@@ -113,6 +113,15 @@ pub(crate) fn make_huge(mapping: &Mapping) -> Result<(), String> {
         (Ok(bytes), Ok(())) => Err(format!("only {} got them", crate::Bytes(bytes as u64))),
         (Err(cause), Ok(())) => Err(format!("they cannot be verified: {cause}")),
     }
+}
+
+/// The size of the pages behind any host memory. Mixed pages count as small, and so does all memory
+/// on a kernel that cannot be asked quickly.
+pub(crate) fn size_behind(addresses: Range<usize>) -> usize {
+    let pages =
+        addresses.start / base_bytes() * base_bytes()..addresses.end.next_multiple_of(base_bytes());
+    let is_huge = scan_huge_bytes(&pages).is_ok_and(|huge| huge == pages.len() && huge > 0);
+    if is_huge { huge_bytes() } else { base_bytes() }
 }
 
 /// `struct pm_scan_arg` of `linux/fs.h`.
@@ -134,7 +143,7 @@ struct ScanRequest {
 }
 
 /// Counts the bytes on huge pages with `PAGEMAP_SCAN` (Linux 6.7), leaving out the zero page.
-fn scan_huge_bytes(mapping: &Mapping) -> io::Result<usize> {
+fn scan_huge_bytes(addresses: &Range<usize>) -> io::Result<usize> {
     const PAGEMAP_SCAN: u32 = rustix::ioctl::opcode::read_write::<ScanRequest>(b'f', 16) as _;
     const PRESENT: u64 = 1 << 3;
     const ZERO_PAGE: u64 = 1 << 5;
@@ -142,8 +151,7 @@ fn scan_huge_bytes(mapping: &Mapping) -> io::Result<usize> {
 
     let pagemap = File::open("/proc/self/pagemap")?;
     let mut runs = [[0u64; 3]; 64];
-    let end = (mapping.address() + mapping.len_bytes()) as u64;
-    let (mut start, mut total) = (mapping.address() as u64, 0);
+    let (mut start, end, mut total) = (addresses.start as u64, addresses.end as u64, 0);
     while start < end {
         let mut request = ScanRequest {
             size: size_of::<ScanRequest>() as u64,
@@ -195,7 +203,7 @@ mod tests {
             populate(&mapping).unwrap();
             let counted = smaps_huge_bytes(&mapping).unwrap();
             assert_eq!(counted == len_bytes, huge);
-            assert_eq!(scan_huge_bytes(&mapping).unwrap_or(counted), counted);
+            assert_eq!(scan_huge_bytes(&addresses(&mapping)).unwrap_or(counted), counted);
         }
     }
 }

@@ -18,6 +18,8 @@ pub(crate) const NO_LIMIT: u64 = u64::MAX - 1;
 enum Kind {
     Flag,
     Number(RangeInclusive<u64>),
+    /// A number, or a word that stands for one outside the range.
+    Named(RangeInclusive<u64>, &'static [(&'static str, u64)]),
     Watermarks,
     Limit,
 }
@@ -46,6 +48,33 @@ pub static COPY_THREADS: Setting = Setting::new("copy_threads", Kind::Number(1..
 /// How many TCP connections to one peer share a large transfer.
 pub static TCP_STREAMS: Setting =
     Setting::new("tcp_streams", Kind::Number(1..=16), || (system::cores() as u64 / 4).clamp(1, 4));
+
+/// The value of [`POLLERS`] that gives each NIC its own.
+pub const PER_NIC: u64 = 0;
+
+/// How many threads poll RDMA completion queues.
+pub static POLLERS: Setting = Setting::new(
+    "pollers",
+    Kind::Named(1..=256, &[("per_nic", PER_NIC), ("per_process", 1)]),
+    || PER_NIC,
+);
+
+/// How many queue pairs share a completion queue, if the NIC allows a queue that long.
+pub static QUEUE_PAIRS_PER_CQ: Setting =
+    Setting::new("queue_pairs_per_cq", Kind::Number(1..=4096), || 64);
+
+/// The row of each port's table of GIDs to use. A value that is no row has one chosen.
+pub static GID_INDEX: Setting =
+    Setting::new("gid_index", Kind::Named(0..=255, &[("auto", 256)]), || 256);
+
+/// The traffic class of RDMA packets.
+pub static TRAFFIC_CLASS: Setting = Setting::new("traffic_class", Kind::Number(0..=255), || 0);
+
+/// The service level of RDMA packets.
+pub static SERVICE_LEVEL: Setting = Setting::new("service_level", Kind::Number(0..=15), || 0);
+
+/// Whether peers get memory windows where a NIC has them, and not a registration for each handle.
+pub static MEMORY_WINDOWS: Setting = Setting::new("memory_windows", Kind::Flag, || 1);
 
 /// The bounds of every cache's watermark, unless it has its own. Read it with [`Watermarks::get`].
 static WATERMARKS: Setting =
@@ -109,7 +138,18 @@ impl std::str::FromStr for Watermarks {
 
 fn table() -> impl Iterator<Item = &'static Setting> {
     let limits = Resource::ALL.iter().map(|resource| resource.limit_setting());
-    [&HUGE_PAGES, &POOL_KEEP_MS, &COPY_THREADS, &TCP_STREAMS, &WATERMARKS].into_iter().chain(limits)
+    let rdma = [
+        &POLLERS,
+        &QUEUE_PAIRS_PER_CQ,
+        &GID_INDEX,
+        &TRAFFIC_CLASS,
+        &SERVICE_LEVEL,
+        &MEMORY_WINDOWS,
+    ];
+    [&HUGE_PAGES, &POOL_KEEP_MS, &COPY_THREADS, &TCP_STREAMS, &WATERMARKS]
+        .into_iter()
+        .chain(rdma)
+        .chain(limits)
 }
 
 impl Setting {
@@ -161,6 +201,14 @@ impl Setting {
                 Watermarks::read(&word).map(Watermarks::pack),
                 "two whole percentages from 1 to 100, the lower first, such as (80, 95)".to_owned(),
             ),
+            Kind::Named(range, names) => {
+                let named = names.iter().find(|(name, _)| *name == word).map(|&(_, value)| value);
+                let names: String = names.iter().map(|(name, _)| format!("{name}, ")).collect();
+                (
+                    named.or(word.parse().ok().filter(|value| range.contains(value))),
+                    format!("{names}or a whole number from {} to {}", range.start(), range.end()),
+                )
+            }
             Kind::Limit => (
                 if word == "none" { Some(NO_LIMIT) } else { parse_size(&word).ok() },
                 "a size such as 4096 or \"6GiB\", or none".to_owned(),

@@ -92,11 +92,13 @@ impl Slab {
         self.page_bytes
     }
 
-    pub(crate) fn address(&self) -> usize {
+    /// Where it starts in this process.
+    pub fn address(&self) -> usize {
         self.mapping.address()
     }
 
-    pub(crate) fn len_bytes(&self) -> usize {
+    /// Its length.
+    pub fn len_bytes(&self) -> usize {
         self.mapping.len_bytes()
     }
 }
@@ -124,6 +126,11 @@ impl Tag {
     /// Ties a value to the memory.
     pub fn attach(&self, key: u64, value: Box<dyn Any + Send>) {
         let _replaced = self.attachments.lock().insert(key, value);
+    }
+
+    /// A copy of an attachment, if there is one of this type.
+    pub fn attached<T: Any + Clone>(&self, key: u64) -> Option<T> {
+        self.attachments.lock().get(&key)?.downcast_ref().cloned()
     }
 
     /// Takes an attachment off again.

@@ -6,8 +6,8 @@ use std::any::Any;
 use std::ffi::CStr;
 use std::sync::Arc;
 
-use super::{Lane, Ticket};
-use crate::{Memory, Result};
+use super::{DmaBuf, Lane, Ticket};
+use crate::{Locality, Memory, Result};
 
 /// Something of a driver's, which is given back on drop. That may wait for every running kernel.
 pub(crate) struct Held {
@@ -57,6 +57,13 @@ pub(crate) trait Backend: Send + Sync {
     fn allocation(&self, memory: &Memory) -> Result<Allocation>;
 
     fn export(&self, allocation: &Allocation) -> Result<Ticket>;
+
+    /// Readies device memory for a NIC to reach, and gives a dma-buf of its pages if there can be one.
+    fn open_to_nic(&self, memory: &Memory) -> Result<Option<DmaBuf>>;
+
+    fn locality(&self) -> Locality {
+        Locality::default()
+    }
 
     /// Maps another process's allocation, which then stays valid even if that process dies.
     fn import(&'static self, ticket: &Ticket) -> Result<Held>;

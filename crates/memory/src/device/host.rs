@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use super::backend::{Allocation, Backend, Held, Kernel, Mark, Queue};
-use super::{Lane, Ticket};
+use super::{DmaBuf, Lane, Ticket};
 use crate::kernel::{self, Ahead};
 use crate::{Error, Memory, Result, Stores, system};
 
@@ -58,6 +58,10 @@ impl Backend for Host {
 
     fn export(&self, _: &Allocation) -> Result<Ticket> {
         not_a_device()
+    }
+
+    fn open_to_nic(&self, _: &Memory) -> Result<Option<DmaBuf>> {
+        Ok(None)
     }
 
     fn import(&self, _: &Ticket) -> Result<Held> {

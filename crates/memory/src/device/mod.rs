@@ -24,7 +24,7 @@ use backend::Backend;
 pub use copies::{Grid, Span};
 pub use event::Event;
 pub(crate) use pinned::{Pins, trim_staging};
-pub use share::{Export, Ticket};
+pub use share::{DmaBuf, Export, Ticket};
 pub use stream::{Lane, Stream};
 pub use watcher::{BUSY_WAIT, watch};
 
@@ -92,6 +92,10 @@ impl Device {
         })?;
         // SAFETY: the device keeps this much there until the owner is dropped.
         Ok(unsafe { Memory::from_raw_on(self, address as _, len_bytes, true, Arc::new(owner)) })
+    }
+
+    pub(crate) fn locality(self) -> crate::Locality {
+        self.backend().map(Backend::locality).unwrap_or_default()
     }
 
     /// The bytes that could be allocated on it now, by any process.

@@ -1,4 +1,4 @@
-//! Device memory that other processes of this host map.
+//! Device memory that other processes of this host map, or that a NIC reaches.
 //!
 //! A driver shares whole allocations, and a framework cuts many tensors from one. So tensors of one
 //! allocation have one [`Export`], which lives while any of them is held and tells the importers
@@ -52,6 +52,15 @@ impl Drop for Export {
     }
 }
 
+/// A file through which another device reaches a GPU's memory.
+#[derive(Debug)]
+pub struct DmaBuf {
+    /// The file.
+    pub file: std::os::fd::OwnedFd,
+    /// Where the memory starts in it.
+    pub offset: u64,
+}
+
 struct Exported {
     export: Arc<Export>,
     _memory: Memory,
@@ -78,6 +87,12 @@ impl Memory {
         let (address, len_bytes) = (self.as_ptr(), self.len_bytes());
         // SAFETY: the owner holds this very memory.
         Ok(unsafe { Self::from_raw_on(key.0, address, len_bytes, self.is_writable(), owner) })
+    }
+
+    /// Readies it for a NIC, and gives a dma-buf of it if it is on a device that can make one.
+    #[doc(hidden)]
+    pub fn open_to_nic(&self) -> Result<Option<DmaBuf>> {
+        self.device().backend()?.open_to_nic(self)
     }
 
     /// Its export and its offset there, if it came from [`exported`](Self::exported).

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use super::backend::{Allocation, Backend, Held, Kernel, Mark, Queue};
 use super::host::Host;
-use super::{Device, Lane, Stream, Ticket, watcher};
+use super::{Device, DmaBuf, Lane, Stream, Ticket, watcher};
 use crate::fork::PerProcess;
 use crate::wait::{Deadline, Signal};
 use crate::{Error, ErrorKind, Lock, Memory, Result, SharedFile, map_shared};
@@ -30,7 +30,7 @@ pub struct Behaviour {
     pub capacity_bytes: usize,
     /// Whether it refuses to pin pool memory.
     pub refuses_pins: bool,
-    /// Whether it refuses to share its memory.
+    /// Whether it refuses to share its memory, with processes and with NICs.
     pub refuses_exports: bool,
     /// Whether it has failed, so that no more work runs.
     pub has_failed: bool,
@@ -237,6 +237,14 @@ impl Backend for Simulator {
         let (_, block) = find(allocation.address).expect("the caller holds it");
         let path = format!("/proc/{}/fd/{}", std::process::id(), block.file.as_fd().as_raw_fd());
         Ok(Ticket { device: IDENTITY, len_bytes: allocation.len_bytes, handle: path.into_bytes() })
+    }
+
+    fn open_to_nic(&self, _: &Memory) -> Result<Option<DmaBuf>> {
+        if self.behaviour.lock().refuses_exports {
+            refused(ErrorKind::Device, "refuses to share")
+        } else {
+            Ok(None)
+        }
     }
 
     fn import(&self, ticket: &Ticket) -> Result<Held> {

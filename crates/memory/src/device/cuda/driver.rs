@@ -27,12 +27,13 @@ macro_rules! calls {
 
 calls! {
     cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString cuThreadExchangeStreamCaptureMode
-    cuDeviceGetCount cuDeviceGet cuDeviceGetAttribute cuDeviceGetUuid_v2
+    cuDeviceGetCount cuDeviceGet cuDeviceGetAttribute cuDeviceGetUuid_v2 cuDeviceGetPCIBusId
     cuDevicePrimaryCtxRetain cuDevicePrimaryCtxGetState
     cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuCtxEnablePeerAccess cuCtxGetStreamPriorityRange
     cuMemAlloc_v2 cuMemFree_v2 cuMemGetInfo_v2 cuMemHostAlloc cuMemFreeHost
     cuMemHostRegister_v2 cuMemHostUnregister cuPointerGetAttributes
     cuIpcGetMemHandle cuIpcOpenMemHandle_v2 cuIpcCloseMemHandle
+    cuPointerSetAttribute cuMemGetHandleForAddressRange
     cuStreamCreateWithPriority cuStreamDestroy_v2 cuStreamQuery cuStreamWaitEvent cuStreamIsCapturing
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery
     cuMemcpyAsync cuMemsetD8Async cuModuleLoadData cuModuleGetFunction cuLaunchKernel

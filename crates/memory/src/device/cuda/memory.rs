@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr;
 use std::sync::Arc;
 
@@ -11,13 +12,13 @@ use cudarc::driver::sys::{self, CUipcMemHandle, CUmemorytype, CUpointer_attribut
 use super::Gpu;
 use super::driver::{
     cuIpcCloseMemHandle, cuIpcGetMemHandle, cuIpcOpenMemHandle_v2, cuMemAlloc_v2, cuMemFree_v2,
-    cuMemFreeHost, cuMemGetInfo_v2, cuMemHostAlloc, cuMemHostRegister_v2, cuMemHostUnregister,
-    cuPointerGetAttributes,
+    cuMemFreeHost, cuMemGetHandleForAddressRange, cuMemGetInfo_v2, cuMemHostAlloc,
+    cuMemHostRegister_v2, cuMemHostUnregister, cuPointerGetAttributes, cuPointerSetAttribute,
 };
 use super::queue::CudaQueue;
 use crate::device::backend::{Allocation, Backend, Held, Queue};
-use crate::device::{Device, Lane, Ticket};
-use crate::{Bytes, Error, ErrorKind, Memory, Result};
+use crate::device::{Device, DmaBuf, Lane, Ticket};
+use crate::{Bytes, Error, ErrorKind, Locality, Memory, Result};
 
 /// Undoes a call of the driver when it is dropped.
 pub(super) struct Undo {
@@ -193,6 +194,32 @@ impl Backend for Gpu {
         self.call("share memory", || unsafe { cuIpcGetMemHandle(&mut handle, address as u64) })?;
         let handle = handle.reserved.map(|byte| byte.to_ne_bytes()[0]).to_vec();
         Ok(Ticket { device: self.identity, len_bytes: allocation.len_bytes, handle })
+    }
+
+    fn open_to_nic(&self, memory: &Memory) -> Result<Option<DmaBuf>> {
+        let (address, page) = (memory.as_ptr() as u64, crate::pages::base_bytes() as u64);
+        let (on, attribute) = (1u32, CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
+        // Has the driver finish a synchronous copy before it returns, since a NIC does not wait for
+        // one. Memory that is mapped page by page refuses.
+        // SAFETY: the value has the attribute's type.
+        let set = || unsafe { cuPointerSetAttribute((&raw const on).cast(), attribute, address) };
+        let _ = self.call("open memory to a NIC", set);
+        let start = address / page * page;
+        let len = ((address + memory.len_bytes() as u64).next_multiple_of(page) - start) as usize;
+        let (mut fd, kind) = (-1, sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+        // SAFETY: this kind of handle is an int.
+        let make =
+            || unsafe { cuMemGetHandleForAddressRange((&raw mut fd).cast(), start, len, kind, 0) };
+        if self.call("make a dma-buf", make).is_err() {
+            return Ok(None);
+        }
+        // SAFETY: the descriptor is new, and ours.
+        let file = unsafe { OwnedFd::from_raw_fd(fd) };
+        Ok(Some(DmaBuf { file, offset: address - start }))
+    }
+
+    fn locality(&self) -> Locality {
+        self.locality.clone()
     }
 
     fn import(&'static self, ticket: &Ticket) -> Result<Held> {

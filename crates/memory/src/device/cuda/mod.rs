@@ -13,13 +13,14 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::sys::{CUcontext, CUdevice, CUdevice_attribute, CUresult, CUuuid};
 use driver::{
     Scope, check, cuCtxEnablePeerAccess, cuDeviceGet, cuDeviceGetAttribute, cuDeviceGetCount,
-    cuDeviceGetUuid_v2, cuDevicePrimaryCtxGetState, cuDevicePrimaryCtxRetain, unusable,
+    cuDeviceGetPCIBusId, cuDeviceGetUuid_v2, cuDevicePrimaryCtxGetState, cuDevicePrimaryCtxRetain,
+    unusable,
 };
 
 use super::backend::Queue;
 use super::{Lane, watcher};
 use crate::fork::{Epoch, PerProcess};
-use crate::{Error, ErrorKind, Lock, Result};
+use crate::{Error, ErrorKind, Locality, Lock, Result};
 
 const MAX_GPUS: usize = 128;
 
@@ -30,6 +31,7 @@ pub(super) struct Gpu {
     context: usize,
     identity: [u8; 16],
     processors: u32,
+    locality: Locality,
     epoch: Epoch,
     lanes: [OnceLock<Arc<dyn Queue>>; Lane::ALL.len()],
     kernels: Lock<queue::Loaded>,
@@ -52,6 +54,15 @@ fn identify(ordinal: u32) -> Result<(CUdevice, [u8; 16])> {
         check("identify a GPU", cuDeviceGetUuid_v2(&mut uuid, device))?;
     }
     Ok((device, uuid.bytes.map(|byte| byte.to_ne_bytes()[0])))
+}
+
+fn locate(device: CUdevice) -> Option<Locality> {
+    let mut name = [0u8; 32];
+    // SAFETY: the buffer has the length that is given.
+    check("locate a GPU", unsafe { cuDeviceGetPCIBusId(name.as_mut_ptr().cast(), 32, device) })
+        .ok()?;
+    let name = std::ffi::CStr::from_bytes_until_nul(&name).ok()?.to_str().ok()?.to_lowercase();
+    Some(Locality::of_device(&std::path::Path::new("/sys/bus/pci/devices").join(name)))
 }
 
 /// The GPU with this identity, if something in this process has made its context.
@@ -104,6 +115,7 @@ impl Gpu {
             context: context as usize,
             identity,
             processors: processors as u32,
+            locality: locate(device).unwrap_or_default(),
             epoch: Epoch::current(),
             lanes: Default::default(),
             kernels: Lock::default(),

@@ -2,7 +2,9 @@
 //!
 //! An account's use is the sum of its live [`Claim`]s, and a claim is granted only if that sum
 //! stays within the limit. Each claim carries its holder's name, so that a refusal can say who has
-//! the rest.
+//! the rest. What is on a NIC is counted across the processes that share it.
+
+mod host;
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Write};
@@ -11,7 +13,7 @@ use std::sync::Arc;
 
 use crate::fork::{Epoch, PerProcess};
 use crate::settings::{NO_LIMIT, Setting};
-use crate::{Bytes, Count, Error, ErrorKind, Lock, Result};
+use crate::{Bytes, Count, Error, ErrorKind, Lock, Result, warn_once};
 
 macro_rules! resources {
     ($($variant:ident $name:literal $meaning:literal $remedy:literal;)*) => {
@@ -66,6 +68,14 @@ impl Resource {
         }
     }
 
+    fn is_on_nic(self) -> bool {
+        matches!(
+            self,
+            Self::NicEntries | Self::MemoryRegions | Self::QueuePairs | Self::CompletionQueues
+        )
+    }
+
+    /// The user's.
     fn limit(self) -> Result<Option<u64>> {
         Ok(Some(self.limit_setting().get()?).filter(|&limit| limit != NO_LIMIT))
     }
@@ -90,12 +100,20 @@ pub fn set_limit(resource: Resource, limit: Option<u64>) {
     resource.limit_setting().store(limit.unwrap_or(NO_LIMIT));
 }
 
+/// Records what a device, or the system, allows. It is in force while the user has set no limit.
+pub fn set_device_limit(resource: Resource, device: &str, limit: Option<u64>) {
+    account(resource, device).lock().device_limit = limit;
+}
+
 #[derive(Debug, Default)]
 struct Balance {
     used: u64,
     /// The most before the last release; `used` may be more.
     peak: u64,
     holders: BTreeMap<Arc<str>, u64>,
+    device_limit: Option<u64>,
+    /// Present while other processes must see some use.
+    record: Option<host::Record>,
 }
 
 impl Balance {
@@ -114,6 +132,41 @@ impl Balance {
         }
     }
 
+    /// Tells the other processes what this one holds, or is about to.
+    fn publish(&mut self, used: u64) -> std::io::Result<()> {
+        self.record.take_if(|_| used == 0);
+        self.record.as_ref().map_or(Ok(()), |record| record.publish(used, &self.largest_first()))
+    }
+
+    /// Publishes a claim that is being made, and returns what other processes hold.
+    fn announce(&mut self, resource: Resource, device: &str, amount: u64) -> Vec<host::Share> {
+        let mut announce = || {
+            if self.record.is_none() {
+                self.record = Some(host::Record::new(resource, device)?);
+            }
+            self.publish(self.used.saturating_add(amount))?;
+            self.record.as_ref().map_or(Ok(Vec::new()), host::Record::others)
+        };
+        announce().unwrap_or_else(|cause: std::io::Error| {
+            warn_once!("what other processes hold of a NIC is not counted: {cause}");
+            Vec::new()
+        })
+    }
+
+    /// The largest holders, here and in other processes, a line for each.
+    fn describe(&self, resource: Resource, others: &[host::Share]) -> String {
+        let own = self.largest_first().into_iter().map(|(name, held)| (format!("{name:?}"), held));
+        let mut holders: Vec<_> = own.collect();
+        for host::Share { pid, holders: its, .. } in others {
+            holders
+                .extend(its.iter().map(|(name, held)| (format!("{name:?} of pid {pid}"), *held)));
+        }
+        holders.sort_by_key(|&(_, held)| std::cmp::Reverse(held));
+        let line =
+            |(who, held): &(String, u64)| format!("\n  held by {who}: {}", resource.format(*held));
+        holders.iter().take(3).map(line).collect()
+    }
+
     fn largest_first(&self) -> Vec<(String, u64)> {
         let mut holders: Vec<_> =
             self.holders.iter().map(|(name, &held)| (name.to_string(), held)).collect();
@@ -129,6 +182,28 @@ fn accounts() -> &'static Lock<BTreeMap<(Resource, String), Account>> {
     ACCOUNTS.get_or_init(Lock::default)
 }
 
+fn account(resource: Resource, device: &str) -> Account {
+    accounts().lock().entry((resource, device.to_owned())).or_default().clone()
+}
+
+/// How much of a resource is held on a device and by whom, for the error of a driver that gave no
+/// figures.
+pub fn explain(resource: Resource, device: &str) -> String {
+    let (account, name) = (account(resource, device), resource.name());
+    let balance = account.lock();
+    let others =
+        balance.record.as_ref().and_then(|record| record.others().ok()).unwrap_or_default();
+    let used =
+        resource.format(others.iter().fold(balance.used, |sum, it| sum.saturating_add(it.used)));
+    let limit = resource.limit().ok().flatten().or(balance.device_limit);
+    let limit = limit
+        .map_or("no known limit".to_owned(), |it| format!("a limit of {}", resource.format(it)));
+    format!(
+        "{name} on {device}: {used} in use, with {limit}{}",
+        balance.describe(resource, &others)
+    )
+}
+
 /// An amount of a resource, given back on drop.
 #[derive(Debug)]
 #[must_use]
@@ -141,10 +216,13 @@ pub struct Claim {
 
 /// Takes `amount` of a resource on a device, or says who has it.
 pub fn claim(resource: Resource, device: &str, holder: &str, amount: u64) -> Result<Claim> {
-    let limit = resource.limit()?;
-    let account = accounts().lock().entry((resource, device.to_owned())).or_default().clone();
+    let (limit, account) = (resource.limit()?, account(resource, device));
     let mut balance = account.lock();
-    let free = limit.unwrap_or(u64::MAX).saturating_sub(balance.used);
+    let limit = limit.or(balance.device_limit);
+    let others =
+        if resource.is_on_nic() { balance.announce(resource, device, amount) } else { Vec::new() };
+    let used = others.iter().fold(balance.used, |sum, share| sum.saturating_add(share.used));
+    let free = limit.unwrap_or(u64::MAX).saturating_sub(used);
     if amount > free {
         let (name, show) = (resource.name(), |amount| resource.format(amount));
         let mut message = format!(
@@ -153,9 +231,9 @@ pub fn claim(resource: Resource, device: &str, holder: &str, amount: u64) -> Res
             show(free),
             show(limit.unwrap_or(u64::MAX)),
         );
-        for (holder, held) in balance.largest_first().iter().take(3) {
-            let _ = write!(message, "\n  held by {holder:?}: {}", show(*held));
-        }
+        message += &balance.describe(resource, &others);
+        let used = balance.used;
+        let _ = balance.publish(used);
         let (remedy, variable) = (resource.remedy(), resource.limit_setting().variable());
         let _ = write!(
             message,
@@ -165,8 +243,9 @@ pub fn claim(resource: Resource, device: &str, holder: &str, amount: u64) -> Res
     }
     let holder = Arc::from(holder);
     balance.used += amount;
-
     balance.credit(&holder, amount);
+    let used = balance.used;
+    let _ = balance.publish(used);
     drop(balance);
     Ok(Claim { account, holder, amount, epoch: Epoch::current() })
 }
@@ -206,6 +285,8 @@ impl Claim {
             }
             balance.used -= amount;
             balance.debit(&self.holder, amount);
+            let used = balance.used;
+            let _ = balance.publish(used);
         }
     }
 }
@@ -251,7 +332,7 @@ pub fn usage() -> Result<Usage> {
             device: device.to_owned(),
             used: balance.used,
             peak: balance.peak.max(balance.used),
-            limit,
+            limit: limit.or(balance.device_limit),
             holders: balance.largest_first(),
         };
         let before = rows.len();
@@ -304,6 +385,11 @@ impl Display for Usage {
 mod tests {
     use super::*;
 
+    /// Named after this process, since other runs on this host count too.
+    fn nic(number: u32) -> String {
+        format!("nic{number}_{}", std::process::id())
+    }
+
     fn row(device: &str) -> UsageRow {
         usage().unwrap().rows.into_iter().find(|row| row.device == device).unwrap()
     }
@@ -311,29 +397,29 @@ mod tests {
     #[test]
     fn a_refusal_names_the_limit_the_request_the_holder_and_the_remedy() {
         set_limit(Resource::NicEntries, Some(1_048_576));
-        let held = claim(Resource::NicEntries, "nic0", "kv_cache", 1_007_616).unwrap();
-        let refusal = claim(Resource::NicEntries, "nic0", "staging", 65_536).unwrap_err();
+        let held = claim(Resource::NicEntries, &nic(0), "kv_cache", 1_007_616).unwrap();
+        let refusal = claim(Resource::NicEntries, &nic(0), "staging", 65_536).unwrap_err();
         assert_eq!(refusal.kind(), ErrorKind::Resource);
         for part in ["nic_entries", "65,536", "40,960", "1,048,576", "\"kv_cache\"", "huge pages"] {
             assert!(refusal.to_string().contains(part), "{part} in {refusal}");
         }
-        let _other_device = claim(Resource::NicEntries, "nic1", "staging", 65_536).unwrap();
+        let _other_device = claim(Resource::NicEntries, &nic(1), "staging", 65_536).unwrap();
         drop(held);
-        assert_eq!((row("nic0").used, row("nic0").peak), (0, 1_007_616));
+        assert_eq!((row(&nic(0)).used, row(&nic(0)).peak), (0, 1_007_616));
     }
 
     #[test]
     fn splitting_a_claim_changes_its_holders_and_not_its_use() {
-        let mut whole = claim(Resource::QueuePairs, "nic2", "spare", 10).unwrap();
+        let mut whole = claim(Resource::QueuePairs, &nic(2), "spare", 10).unwrap();
         let part = whole.split(&"busy".into(), 7);
-        assert_eq!(row("nic2").holders, [("busy".to_owned(), 7), ("spare".to_owned(), 3)]);
+        assert_eq!(row(&nic(2)).holders, [("busy".to_owned(), 7), ("spare".to_owned(), 3)]);
         whole.merge(part);
-        assert_eq!((row("nic2").used, row("nic2").holders), (10, vec![("spare".to_owned(), 10)]));
+        assert_eq!((row(&nic(2)).used, row(&nic(2)).holders), (10, vec![("spare".to_owned(), 10)]));
     }
 
     #[test]
     fn a_holder_cannot_write_to_the_terminal() {
-        let _held = claim(Resource::MemoryRegions, "nic3", "\x1b[2J\nevil", 1).unwrap();
-        assert!(!row("nic3").to_string().contains(['\x1b', '\n']));
+        let _held = claim(Resource::MemoryRegions, &nic(3), "\x1b[2J\nevil", 1).unwrap();
+        assert!(!row(&nic(3)).to_string().contains(['\x1b', '\n']));
     }
 }

@@ -1,0 +1,123 @@
+//! Claims that all of a user's processes on a host count together, since they share its NICs.
+//!
+//! Each process keeps its balance of an account in a file, which it holds locked. A file that is not
+//! locked belongs to a process that has died, so its claims have lapsed. Nobody ever waits for a lock:
+//! a process publishes a claim first and reads the others' then, so of two that race for the last of
+//! something, at least one is refused.
+
+use std::fmt::Write;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
+use std::path::PathBuf;
+
+use super::Resource;
+use crate::fork::Descriptor;
+
+/// Every file is this long, and is replaced by one write.
+const RECORD_BYTES: usize = 512;
+const MAX_NAME_CHARS: usize = 32;
+
+/// What another process holds.
+pub(super) struct Share {
+    pub(super) pid: u32,
+    pub(super) used: u64,
+    pub(super) holders: Vec<(String, u64)>,
+}
+
+/// This process's file for one account.
+#[derive(Debug)]
+pub(super) struct Record {
+    file: Descriptor<File>,
+    folder: PathBuf,
+    prefix: String,
+    name: String,
+}
+
+/// This user's folder, which nobody else may have made or may enter.
+fn folder() -> io::Result<PathBuf> {
+    let user = rustix::process::geteuid().as_raw();
+    let path = PathBuf::from(format!("/dev/shm/tensorweir-{user}"));
+    let made = DirBuilder::new().mode(0o700).create(&path);
+    let found = fs::symlink_metadata(&path).map_err(|cause| made.err().unwrap_or(cause))?;
+    if !found.is_dir() || found.uid() != user || found.mode() & 0o077 != 0 {
+        return Err(io::Error::other(format!("{} is not this user's alone", path.display())));
+    }
+    Ok(path)
+}
+
+impl Record {
+    pub(super) fn new(resource: Resource, device: &str) -> io::Result<Self> {
+        let device: String = device.bytes().map(|byte| format!("{byte:02x}")).collect();
+        let (folder, prefix) = (folder()?, format!("{}.{device}.", resource.name()));
+        let mut random = [0; 8];
+        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
+        let name = format!("{prefix}{:x}", u64::from_ne_bytes(random));
+        // Locked before it has a name that others look at.
+        let unnamed = folder.join(format!(".{name}"));
+        let file = Descriptor::open(|| File::create_new(&unnamed))?;
+        let named = file.lock().and_then(|()| fs::rename(&unnamed, folder.join(&name)));
+        named.inspect_err(|_| drop(fs::remove_file(&unnamed)))?;
+        Ok(Self { file, folder, prefix, name })
+    }
+
+    /// Replaces what the others see of this process.
+    pub(super) fn publish(&self, used: u64, holders: &[(String, u64)]) -> io::Result<()> {
+        let mut record = used.to_ne_bytes().to_vec();
+        let mut text = std::process::id().to_string();
+        for (name, held) in holders.iter().take(3) {
+            let name: String = name.chars().filter(|&it| it != '\0').take(MAX_NAME_CHARS).collect();
+            let _ = write!(text, "\0{held} {name}");
+        }
+        record.extend(text.as_bytes());
+        record.resize(RECORD_BYTES, 0);
+        self.file.write_all_at(&record, 0)
+    }
+
+    /// What the other processes that live hold. The files of the dead are removed.
+    pub(super) fn others(&self) -> io::Result<Vec<Share>> {
+        let mut shares = Vec::new();
+        for entry in fs::read_dir(&self.folder)? {
+            let entry = entry?;
+            let is_other = |name: &str| name.starts_with(&self.prefix) && name != self.name;
+            if !entry.file_name().to_str().is_some_and(is_other) {
+                continue;
+            }
+            let file = match File::open(entry.path()) {
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => continue,
+                opened => opened?,
+            };
+            if file.try_lock_shared().is_ok() {
+                let _ = fs::remove_file(entry.path());
+                continue;
+            }
+            let mut record = Vec::with_capacity(RECORD_BYTES);
+            file.take(RECORD_BYTES as u64).read_to_end(&mut record)?;
+            shares.extend(parse(&record));
+        }
+        Ok(shares)
+    }
+}
+
+/// The names may be torn by a write, and only ever explain a refusal.
+fn parse(record: &[u8]) -> Option<Share> {
+    let (used, text) = record.split_first_chunk()?;
+    let text = String::from_utf8_lossy(text);
+    let mut fields = text.split('\0');
+    let pid = fields.next()?.parse().unwrap_or(0);
+    let holder = |field: &str| {
+        let (held, name) = field.split_once(' ')?;
+        Some((name.to_owned(), held.parse().ok()?))
+    };
+    Some(Share {
+        pid,
+        used: u64::from_ne_bytes(*used),
+        holders: fields.filter_map(holder).collect(),
+    })
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(self.folder.join(&self.name));
+    }
+}
