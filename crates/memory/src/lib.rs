@@ -3,9 +3,11 @@
 //! Programs use these items through the `tensorweir` crate. All of the engine's `unsafe` code lives
 //! here, in the modules that allow it.
 
+mod arena;
 mod completion;
 pub mod device;
 mod error;
+mod file;
 pub mod fork;
 mod kernel;
 pub mod ledger;
@@ -25,6 +27,7 @@ mod system;
 pub mod wait;
 pub mod workers;
 
+pub use arena::Arena;
 pub use completion::Completion;
 pub use device::{Device, Event, Stream};
 pub use error::{Error, ErrorKind, Result, warn};
