@@ -68,8 +68,10 @@ impl PoolBuffer {
             return Err(PyBufferError::new_err(format!("the memory is on {}", memory.device())));
         }
         let (address, len) = (memory.as_ptr().cast(), memory.len_bytes() as ffi::Py_ssize_t);
+        let readonly = c_int::from(!memory.is_writable());
         // SAFETY: Python passes a view to fill, and the view holds `this` and so the memory.
-        match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), address, len, 0, flags) } {
+        match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), address, len, readonly, flags) }
+        {
             0 => Ok(()),
             _ => Err(PyErr::fetch(this.py())),
         }
