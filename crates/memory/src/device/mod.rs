@@ -24,6 +24,7 @@ use backend::Backend;
 pub use copies::{Grid, Span};
 pub use event::Event;
 pub(crate) use pinned::{Pins, trim_staging};
+pub use rows::{Dots, Element, Fan, Groups, MAX_FAN, RowType, Rows};
 pub use share::{DmaBuf, Export, Ticket};
 pub use stream::{Lane, Stream};
 pub use watcher::{BUSY_WAIT, watch};
