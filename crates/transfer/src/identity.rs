@@ -13,7 +13,7 @@ use tensorweir_memory::fork::PerProcess;
 use crate::Handle;
 
 /// Bytes from the operating system's generator.
-pub(crate) fn random<const N: usize>() -> [u8; N] {
+pub fn random<const N: usize>() -> [u8; N] {
     use rustix::rand::{GetRandomFlags, getrandom};
     const { assert!(N <= 256, "longer requests can be cut short") };
     let mut bytes = [0; N];
@@ -54,7 +54,7 @@ impl Space {
 }
 
 /// Equal for two threads that share a kernel and a network namespace, and so a loopback.
-pub(crate) fn host_id() -> [u8; 8] {
+pub fn host_id() -> [u8; 8] {
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let network = std::fs::metadata("/proc/thread-self/ns/net").map_or(0, |file| file.ino());
     let mut id = [0; 8];

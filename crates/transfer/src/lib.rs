@@ -29,6 +29,8 @@ mod transfer;
 pub use engine::{Channel, Engine, EngineOptions, Target};
 pub use handle::Handle;
 pub use identity::Peer;
+#[doc(hidden)]
+pub use identity::{host_id, random};
 pub use inbox::Notification;
 #[doc(hidden)]
 pub use mapped::View;
