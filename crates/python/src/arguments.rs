@@ -47,6 +47,16 @@ pub(crate) fn device(value: &Bound<'_, PyAny>) -> PyResult<tensorweir::Device> {
     }
 }
 
+/// A list of the names of paths.
+pub(crate) fn transports(names: &Bound<'_, PyAny>) -> PyResult<Vec<tensorweir::Path>> {
+    if names.is_instance_of::<PyString>() {
+        return Err(wrong_type("transports", "a list of names such as [\"tcp\"]", names));
+    }
+    let parse =
+        |name: PyResult<Bound<'_, PyAny>>| name?.extract::<&str>()?.parse().or_raise(names.py());
+    names.try_iter()?.map(parse).collect()
+}
+
 /// Seconds; `None` and infinity mean no limit.
 pub(crate) fn timeout(seconds: Option<f64>) -> PyResult<Option<Duration>> {
     match seconds {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyString, PyTuple};
+use pyo3::types::{PyBytes, PyTuple};
 use tensorweir::limits::{self, MAX_IN_FLIGHT};
 use tensorweir::{EngineOptions, RegionOptions, Target};
 
@@ -124,12 +124,7 @@ impl Engine {
             options.port = port.try_into().map_err(wrong)?;
         }
         if let Some(names) = transports {
-            if names.is_instance_of::<PyString>() {
-                return Err(wrong_type("transports", "a list of names such as [\"tcp\"]", names));
-            }
-            let parse =
-                |name: PyResult<Bound<'_, PyAny>>| name?.extract::<&str>()?.parse().or_raise(py);
-            options.transports = names.try_iter()?.map(parse).collect::<PyResult<_>>()?;
+            options.transports = arguments::transports(names)?;
         }
         if timeout.is_some() {
             options.timeout = arguments::timeout(timeout)?.unwrap_or(Duration::MAX);

@@ -73,7 +73,7 @@ fn unsupported(device: impl std::fmt::Display) -> PyErr {
 struct KnownDType(DType);
 
 /// A numpy or torch dtype. Printing one is slow, so each is done once.
-fn dtype_of(dtype: &Bound<'_, PyAny>) -> PyResult<DType> {
+pub(crate) fn dtype_of(dtype: &Bound<'_, PyAny>) -> PyResult<DType> {
     static KNOWN: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
     const MAX_KNOWN: usize = 256;
     let py = dtype.py();

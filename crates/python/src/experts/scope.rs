@@ -1,0 +1,92 @@
+//! `Scope`.
+
+use std::time::Duration;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyBytes};
+use tensorweir::experts::{self, Geometry, ScopeOptions};
+
+use super::exchange::Exchange;
+use super::tensors::Raised;
+use crate::arguments::{self, wrong_type};
+use crate::errors::OrRaise;
+use crate::export::dtype_of;
+use crate::interpreter::blocking;
+
+type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// One model's place among the ranks.
+#[pyclass(frozen, module = "tensorweir._native")]
+pub(super) struct Scope(experts::Scope);
+
+fn count(field: &str, value: Any) -> PyResult<usize> {
+    let is_int = value.hasattr("__index__")? && !value.is_instance_of::<PyBool>();
+    if !is_int {
+        return Err(wrong_type(field, "an int", value));
+    }
+    value.extract().map_err(|_| PyValueError::new_err(format!("{field} cannot be {value}")))
+}
+
+#[pymethods]
+impl Scope {
+    #[new]
+    #[pyo3(signature = (all_gather, *, timeout, host, transports, interface, landmark, job_rank))]
+    fn new(
+        all_gather: Any,
+        timeout: Option<f64>,
+        host: Option<String>,
+        transports: Option<Any>,
+        interface: Option<String>,
+        landmark: Option<String>,
+        job_rank: Option<usize>,
+    ) -> PyResult<Self> {
+        let mut options = ScopeOptions { interface, landmark, job_rank, ..ScopeOptions::default() };
+        options.timeout = arguments::timeout(timeout)?.unwrap_or(Duration::MAX);
+        options.engine.timeout = options.engine.timeout.max(options.timeout);
+        options.engine.host = host;
+        if let Some(names) = transports {
+            options.engine.transports = arguments::transports(names)?;
+        }
+        let (py, all_gather, mut raised) =
+            (all_gather.py(), all_gather.as_unbound(), Raised::default());
+        let gather = |own: &[u8]| {
+            raised.catch(|py| all_gather.bind(py).call1((PyBytes::new(py, own),))?.extract())
+        };
+        let scope = blocking(py, || experts::Scope::new(gather, options));
+        raised.or(scope).map(Self)
+    }
+
+    #[getter]
+    fn rank(&self) -> usize {
+        self.0.rank()
+    }
+
+    #[getter]
+    fn ranks(&self) -> usize {
+        self.0.ranks()
+    }
+
+    fn copy(&self, py: Python<'_>) -> PyResult<Self> {
+        blocking(py, || self.0.copy()).map(Self)
+    }
+
+    fn exchange(
+        &self,
+        experts: Any,
+        top_k: Any,
+        hidden: Any,
+        dtype: Any,
+        capacity: Option<Any>,
+    ) -> PyResult<Exchange> {
+        let (experts, top_k) = (count("experts", experts)?, count("top_k", top_k)?);
+        let mut geometry =
+            Geometry::new(experts, top_k, count("hidden", hidden)?, dtype_of(dtype)?);
+        geometry.capacity = capacity.map(|tokens| count("capacity", tokens)).transpose()?;
+        self.0.exchange(geometry).map(Exchange).or_raise(dtype.py())
+    }
+
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| self.0.close());
+    }
+}
