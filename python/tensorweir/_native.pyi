@@ -154,6 +154,7 @@ class Engine:
         host: str | None = None,
         port: int | None = None,
         transports: Iterable[str] | None = None,
+        nics: Iterable[str] | None = None,
         timeout: float | None = None,
     ) -> Self: ...
     @property

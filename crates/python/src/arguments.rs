@@ -48,13 +48,16 @@ pub(crate) fn device(value: &Bound<'_, PyAny>) -> PyResult<tensorweir::Device> {
 }
 
 /// A list of the names of paths.
-pub(crate) fn transports(names: &Bound<'_, PyAny>) -> PyResult<Vec<tensorweir::Path>> {
-    if names.is_instance_of::<PyString>() {
-        return Err(wrong_type("transports", "a list of names such as [\"tcp\"]", names));
+pub(crate) fn transports(value: &Bound<'_, PyAny>) -> PyResult<Vec<tensorweir::Path>> {
+    names("transports", "tcp", value)?.iter().map(|name| name.parse().or_raise(value.py())).collect()
+}
+
+/// Any iterable of strings but a string itself.
+pub(crate) fn names(what: &str, example: &str, value: &Bound<'_, PyAny>) -> PyResult<Vec<String>> {
+    if value.is_instance_of::<PyString>() {
+        return Err(wrong_type(what, &format!("a list of names such as [{example:?}]"), value));
     }
-    let parse =
-        |name: PyResult<Bound<'_, PyAny>>| name?.extract::<&str>()?.parse().or_raise(names.py());
-    names.try_iter()?.map(parse).collect()
+    value.try_iter()?.map(|name| name?.extract()).collect()
 }
 
 /// Seconds; `None` and infinity mean no limit.

@@ -109,12 +109,13 @@ fn submit(
 #[pymethods]
 impl Engine {
     #[new]
-    #[pyo3(signature = (*, host = None, port = None, transports = None, timeout = None))]
+    #[pyo3(signature = (*, host = None, port = None, transports = None, nics = None, timeout = None))]
     fn new(
         py: Python<'_>,
         host: Option<String>,
         port: Option<i128>,
         transports: Option<Any>,
+        nics: Option<Any>,
         timeout: Option<f64>,
     ) -> PyResult<Self> {
         let mut options = EngineOptions { host, ..EngineOptions::default() };
@@ -126,6 +127,7 @@ impl Engine {
         if let Some(names) = transports {
             options.transports = arguments::transports(names)?;
         }
+        options.nics = nics.map(|names| arguments::names("nics", "mlx5_0", names)).transpose()?;
         if timeout.is_some() {
             options.timeout = arguments::timeout(timeout)?.unwrap_or(Duration::MAX);
         }

@@ -47,7 +47,7 @@ impl Transfer {
         })
     }
 
-    /// "cuda-ipc", "shm" or "tcp"; the slowest of them for a mixed batch, and None until the peer answers.
+    /// "cuda-ipc", "shm", "rdma" or "tcp": the slowest that it took, and None until the peer answers.
     #[getter]
     fn path(&self) -> Option<&'static str> {
         self.transfer.path().map(|path| path.name())

@@ -112,7 +112,8 @@ fn selections() -> Vec<(Selection, Vec<[u64; 3]>)> {
 #[test]
 fn bytes_arrive_between_any_two_places_on_every_path() {
     use Place::{Device as Gpu, Plain, Pool};
-    let cases: [(&[Path], &[Place], &[Place], Path); 11] = [
+    type Case = (&'static [Path], &'static [Place], &'static [Place], Path);
+let cases: [Case; 11] = [
         (Path::ALL, &[Gpu, Gpu], &[Gpu, Gpu], Path::CudaIpc),
         (Path::ALL, &[Gpu], &[Pool], Path::CudaIpc),
         (Path::ALL, &[Gpu, Pool], &[Pool, Gpu], Path::CudaIpc),

@@ -18,6 +18,7 @@ use crate::handle::{Layout, Ticket};
 use crate::identity::{EngineId, Origin, Space, random};
 use crate::link::Gate;
 use crate::protocol::wire::Token;
+use crate::rdma::Registrations;
 use crate::reactor::{Reactor, Source};
 use crate::region::Registration;
 use crate::{Handle, Path, Peer, staging};
@@ -57,6 +58,9 @@ pub(crate) struct Access {
     handle: Handle,
     /// What must have passed before a peer touches the memory.
     pub(crate) after: Vec<Event>,
+    /// Its region's.
+    pub(crate) on_nics: Arc<Registrations>,
+    pub(crate) for_peers: Registrations,
     openings: Lock<Openings>,
 }
 
@@ -175,11 +179,14 @@ impl Registry {
         layout: Arc<Layout>,
         writable: bool,
         after: Vec<Event>,
+        on_nics: &Arc<Registrations>,
     ) -> Arc<Access> {
         let ticket = Ticket { grant: self.next_id(), part: None, writable, key: random() };
         let access = Arc::new(Access {
             handle: Handle::new(self.origin.clone(), ticket, layout),
             after,
+            on_nics: on_nics.clone(),
+            for_peers: on_nics.remote(writable),
             openings: Lock::new(Openings { memories: Some(memories), ..Openings::default() }),
         });
         self.grants.lock().insert(ticket.grant, access.clone());
@@ -211,6 +218,7 @@ impl Registry {
             }
         }
 
+        grants.iter().for_each(|grant| grant.for_peers.close());
         staging::flush(devices);
         let writing = Writing { openers: Lock::new(openers), _memories: memories };
         let deadline = &mut Deadline::after(Some(self.timeout.min(STOPPED_AFTER)));

@@ -18,6 +18,7 @@ use crate::link::dial;
 use crate::listener::{self, Listener};
 use crate::peers::Peers;
 use crate::plan::Plan;
+use crate::rdma::Nics;
 use crate::reactor::Reactor;
 use crate::tensor::Source;
 use crate::{Handle, Notification, Op, Path, Peer, Region, RegionOptions, Tensors, Transfer, View};
@@ -46,6 +47,8 @@ pub struct EngineOptions {
     pub port: u16,
     /// The paths that it may use, as owner and as caller. By default, all.
     pub transports: Vec<Path>,
+    /// The NICs that it may use for RDMA, each as `mlx5_0` or with a port as `mlx5_0:1`. By default, all.
+    pub nics: Option<Vec<String>>,
     /// How long a peer may make no progress before its transfers fail. By default, 30 s.
     pub timeout: Duration,
 }
@@ -56,6 +59,7 @@ impl Default for EngineOptions {
             host: None,
             port: 0,
             transports: Path::ALL.to_vec(),
+            nics: None,
             timeout: Duration::from_secs(30),
         }
     }
@@ -70,6 +74,7 @@ pub(crate) struct Core {
     pub(crate) registry: Arc<Registry>,
     pub(crate) inbox: Arc<Inbox>,
     pub(crate) peers: Peers,
+    pub(crate) nics: Nics,
     load: Arc<Load>,
 }
 
@@ -131,9 +136,11 @@ impl Engine {
 
     /// An engine with these options.
     pub fn with_options(options: EngineOptions) -> Result<Self> {
-        let EngineOptions { host, port, transports: paths, timeout } = options;
+        let EngineOptions { host, port, transports: paths, nics, timeout } = options;
         let shm = paths.contains(&Path::Shm) || paths.contains(&Path::CudaIpc);
-        let tcp = paths.contains(&Path::Tcp);
+        let rdma = paths.contains(&Path::Rdma);
+        // RDMA is set up over TCP.
+        let tcp = paths.contains(&Path::Tcp) || rdma;
         if paths.is_empty() {
             return Err(Error::invalid("transports must name at least one transport"));
         }
@@ -143,7 +150,16 @@ impl Engine {
         if timeout.is_zero() {
             return Err(Error::invalid("an engine's timeout must be more than zero"));
         }
+        if !rdma && nics.as_ref().is_some_and(|nics| !nics.is_empty()) {
+            return Err(Error::invalid("nics needs \"rdma\" among the transports"));
+        }
         settings::check()?;
+        let nics = if rdma { Nics::new(nics.as_deref())? } else { Nics::none() };
+        if !nics.may_exist && paths.iter().all(|&path| path == Path::Rdma) {
+            return Err(Error::invalid(
+                "\"rdma\" is the only transport, and there is no NIC for it",
+            ));
+        }
 
         let (engine, mut sockets, mut addresses) = (EngineId(random()), Vec::new(), Vec::new());
         if tcp {
@@ -159,7 +175,8 @@ impl Engine {
             ));
         }
         let (pid, space, host) = (std::process::id(), Space::own().id, host_id());
-        let origin = Arc::new(Origin { engine, pid, space, host, shm, addresses });
+        let origin =
+            Arc::new(Origin { engine, pid, space, host, shm, rdma: nics.may_exist, addresses });
         let reactor = Reactor::get()?;
         workers::start()?;
         let core = Arc::new(Core {
@@ -175,6 +192,7 @@ impl Engine {
             reactor,
             inbox: Arc::default(),
             peers: Peers::default(),
+            nics,
             load: Arc::default(),
         });
         core.registry.publish();

@@ -71,6 +71,8 @@ pub(crate) struct Origin {
     pub(crate) host: [u8; 8],
     /// Whether it listens on its Unix socket.
     pub(crate) shm: bool,
+    /// Whether it may have a NIC for RDMA.
+    pub(crate) rdma: bool,
     /// Where it listens for TCP, in the order to try.
     pub(crate) addresses: Vec<SocketAddr>,
 }

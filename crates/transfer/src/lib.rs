@@ -3,9 +3,8 @@
 //! ```text
 //! engine -> plan (checked once) -> flight -> link::route -> mapped          (one copy, by host or device)
 //!                                                        -> protocol, link  (ring or TCP, with staging)
+//!                                                        -> rdma            (one-sided verbs)
 //! ```
-
-#![forbid(unsafe_code)]
 
 mod access;
 mod engine;
@@ -20,6 +19,7 @@ mod mapped;
 mod peers;
 mod plan;
 mod protocol;
+mod rdma;
 mod reactor;
 mod region;
 mod staging;

@@ -12,6 +12,7 @@ use crate::access::{Access, Registry};
 use crate::engine::forked;
 use crate::flight::Flight;
 use crate::handle::Layout;
+use crate::rdma::Registrations;
 use crate::tensor::Source;
 use crate::{Handle, Path, Tensors};
 
@@ -52,6 +53,7 @@ pub(crate) struct Registration {
     options: RegionOptions,
     layout: Arc<Layout>,
     devices: Vec<Device>,
+    pub(crate) on_nics: Arc<Registrations>,
     registry: Arc<Registry>,
     state: Lock<State>,
 }
@@ -87,8 +89,13 @@ impl Registration {
         let mut state = self.state.lock();
         let tensors = state.tensors.as_ref().ok_or_else(|| self.closed())?;
         after.extend_from_slice(&tensors.after);
-        let access =
-            self.registry.grant(tensors.memories.clone(), self.layout.clone(), writable, after);
+        let access = self.registry.grant(
+            tensors.memories.clone(),
+            self.layout.clone(),
+            writable,
+            after,
+            &self.on_nics,
+        );
         state.grants.insert(access.id(), access.clone());
         Ok(access)
     }
@@ -111,6 +118,7 @@ impl Registration {
         for user in users {
             let _ = user.wait(&mut Deadline::at(None));
         }
+        self.on_nics.close();
         revoked.map(|()| self.registry.forget_region(self.id))
     }
 }
@@ -160,6 +168,7 @@ impl Region {
         let state = Lock::new(State { tensors, ..State::default() });
         let registration = Arc::new(Registration {
             id,
+            on_nics: Arc::new(Registrations::local(&options.name)),
             options,
             layout,
             devices,

@@ -44,14 +44,13 @@ impl Stage {
         pieces: Vec<Piece>,
     ) -> Result<Self> {
         let buffer = device.staging(pieces.iter().map(|piece| piece.len_bytes as usize).sum())?;
-        Ok(Self {
-            buffer: Arc::from([buffer]),
-            memories: memories.clone(),
-            pieces,
-            events: Vec::new(),
-            failure: None,
-            is_over: false,
-        })
+        Ok(Self::over(buffer, memories, pieces))
+    }
+
+    /// The same in a buffer that has the pieces' length, wherever they are.
+    pub(crate) fn over(buffer: Memory, memories: &Arc<[Memory]>, pieces: Vec<Piece>) -> Self {
+        let (buffer, memories) = (Arc::from([buffer]), memories.clone());
+        Self { buffer, memories, pieces, events: Vec::new(), failure: None, is_over: false }
     }
 
     pub(crate) fn len_bytes(&self) -> usize {
@@ -125,6 +124,11 @@ impl Stage {
     /// What the copy was waiting for at the last poll.
     pub(crate) fn awaited(&self) -> Option<Vec<Event>> {
         (!self.is_over).then(|| self.events.clone())
+    }
+
+    /// Runs `then` when the copy is over, which on the host it is already.
+    pub(crate) fn then(mut self, then: impl FnOnce(Result<()>) + Send + 'static) {
+        if self.poll() { then(self.outcome().expect("it is over")) } else { self.abandon(then) }
     }
 
     /// Runs `then` on another thread, once the copy touches the tensors no more.

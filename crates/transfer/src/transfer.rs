@@ -25,17 +25,20 @@ pub enum Path {
     Tcp,
     /// An owner's GPU memory on this host, mapped and copied once by a GPU.
     CudaIpc,
+    /// One-sided reads and writes over InfiniBand or RoCE.
+    Rdma,
 }
 
 impl Path {
     /// Every path, the most preferred first.
-    pub const ALL: &[Self] = &[Self::CudaIpc, Self::Shm, Self::Tcp];
+    pub const ALL: &[Self] = &[Self::CudaIpc, Self::Shm, Self::Rdma, Self::Tcp];
 
-    /// `cuda-ipc`, `shm` or `tcp`.
+    /// `cuda-ipc`, `shm`, `rdma` or `tcp`.
     pub fn name(self) -> &'static str {
         match self {
             Self::CudaIpc => "cuda-ipc",
             Self::Shm => "shm",
+            Self::Rdma => "rdma",
             Self::Tcp => "tcp",
         }
     }

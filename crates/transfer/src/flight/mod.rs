@@ -90,7 +90,10 @@ impl Load {
 /// The part of a leg that nobody has pulled.
 struct Rest {
     segment: Arc<Segment>,
-    cursor: Cursor,
+    /// `None` once it has reached the end.
+    cursor: Option<Cursor>,
+    /// Where chunks that were given back start, and their lengths.
+    returned: Vec<(Cursor, usize)>,
 }
 
 #[derive(Default)]
@@ -122,7 +125,11 @@ impl Flight {
     #[expect(clippy::new_ret_no_self, reason = "the hold is the only safe way to have it")]
     pub(crate) fn new(plan: Plan, note: Option<Note>, load: &Arc<Load>) -> Result<Hold> {
         load.add(plan.segments.len().max(1))?;
-        let rest = |segment| Rest { segment: Arc::new(segment), cursor: Cursor::default() };
+        let rest = |segment| Rest {
+            segment: Arc::new(segment),
+            cursor: Some(Cursor::default()),
+            returned: Vec::new(),
+        };
         Ok(Hold::adopt(Arc::new(Self {
             completion: Completion::new(plan.segments.len() + 1),
             len_bytes: plan.len_bytes,
@@ -330,14 +337,44 @@ impl Leg {
 
     pub(crate) fn pull_within(&self, bound: Bound) -> Option<Chunk> {
         let mut slot = self.flight.legs[self.index].lock();
-        let Rest { segment, cursor } = slot.as_mut()?;
-        let window = cursor.advance(segment, bound);
-        let is_last = cursor.is_at_end(segment);
+        let Rest { segment, cursor, returned } = slot.as_mut()?;
+        let window = match returned.pop() {
+            Some((mut start, len_bytes)) => {
+                let bound = Bound { len_bytes: bound.len_bytes.min(len_bytes), ..bound };
+                let window = start.advance(segment, bound);
+                returned.extend(
+                    (window.len_bytes < len_bytes).then(|| (start, len_bytes - window.len_bytes)),
+                );
+                window
+            }
+            None => cursor.as_mut()?.advance(segment, bound),
+        };
+        cursor.take_if(|cursor| cursor.is_at_end(segment));
+        let is_last = cursor.is_none() && returned.is_empty();
         let (segment, hold) = match is_last {
             true => (slot.take()?.segment, Hold::adopt(self.flight.clone())),
             false => (segment.clone(), Hold::new(&self.flight)),
         };
         Some(Chunk { segment, window, is_last, hold })
+    }
+
+    /// Takes back one of its chunks that is quiet but not done. The leg must then be routed again,
+    /// since a transport that saw its last chunk has let go of it.
+    pub(crate) fn give_back(&self, chunk: Chunk) {
+        let mut slot = self.flight.legs[self.index].lock();
+        if let Some(reason) = self.flight.stopped() {
+            drop(slot);
+            return chunk.finish(Err(reason.clone()));
+        }
+        if chunk.window.len_bytes > 0 {
+            let rest = slot.get_or_insert_with(|| {
+                self.flight.completion.hold();
+                Rest { segment: chunk.segment.clone(), cursor: None, returned: Vec::new() }
+            });
+            rest.returned.push((chunk.window.start(), chunk.window.len_bytes));
+        }
+        drop(slot);
+        chunk.finish(Ok(()));
     }
 
     /// Fails the flight if any of this leg has not been pulled.

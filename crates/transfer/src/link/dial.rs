@@ -80,7 +80,11 @@ impl Dial {
     pub(crate) fn new(own: &Origin, paths: &[Path], owner: &Origin, timeout: Duration) -> Self {
         let same_host = own.host == owner.host;
         let unix = (owner.shm && own.shm).then_some(Route::Unix(owner.engine));
-        let allowed = if paths.contains(&Path::Tcp) { &owner.addresses[..] } else { &[] };
+        let allowed = if paths.contains(&Path::Tcp) || (own.rdma && owner.rdma) {
+            &owner.addresses[..]
+        } else {
+            &[]
+        };
         let reachable = allowed.iter().filter(|address| same_host || !address.ip().is_loopback());
         let routes: VecDeque<_> =
             unix.into_iter().chain(reachable.copied().map(Route::Tcp)).collect();

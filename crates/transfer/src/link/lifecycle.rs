@@ -70,6 +70,7 @@ impl Link {
                 by_host: Arc::new(ByHost::new(me.clone())),
                 by_device: Arc::new(ByDevice::new(me.clone())),
                 lanes,
+                rdma: OnceLock::new(),
                 peer,
             }
         })
@@ -203,6 +204,8 @@ impl Link {
         let error = self.closed.get_or_init(|| error);
         let was_trusted = live.session.is_trusted();
         self.core.reactor.remove(self.key, live.pipeline.carrier.fd());
+        // Before the peer can see the end, which tells it that no write lands any more.
+        self.close_rdma(error, peer_ended);
         // Before the gates shut, so that a peer that finds one shut can tell why.
         live.pipeline.carrier.shut_down();
         live.session.close(error, peer_ended);

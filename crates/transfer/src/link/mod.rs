@@ -13,6 +13,7 @@ mod lanes;
 mod lifecycle;
 mod offer;
 mod pipeline;
+mod rdma;
 mod ring;
 mod route;
 mod tuner;
@@ -77,6 +78,7 @@ pub(crate) struct Link {
     by_host: Arc<ByHost>,
     by_device: Arc<ByDevice>,
     lanes: Lanes,
+    rdma: OnceLock<rdma::Role>,
     /// Known from the start at the end that dialled, and at the other once it is admitted.
     pub(crate) peer: OnceLock<Peer>,
 }
@@ -120,6 +122,9 @@ impl Link {
         mut result: Result<bool, Broken>,
     ) -> bool {
         let live = guard.as_mut().expect("the caller checked");
+        if !live.session.aside.heard.is_empty() {
+            result = self.deliver(live).and(result);
+        }
         while let Err(broken) = result {
             match self.redial(live, broken) {
                 Ok(()) => result = self.register(live).map(|()| true),
@@ -336,7 +341,9 @@ impl Recipient for Link {
         let mut notice = Some(notice);
         self.change(|Live { session, pipeline, .. }| {
             let notice = notice.take().expect("this runs once");
-            notice.hold.flight.record_path(pipeline.traits.path);
+            if notice.hold.flight.paths().next().is_none() {
+                notice.hold.flight.record_path(pipeline.traits.path);
+            }
             session.asker.notify(&mut session.shared, notice);
             Ok(())
         });
@@ -359,5 +366,6 @@ impl Connection for Link {
             live.session.revoke(token);
             Ok(())
         });
+        self.revoke_rdma(token);
     }
 }

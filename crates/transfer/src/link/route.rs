@@ -1,5 +1,5 @@
 //! Choosing how a leg travels: through a mapping if both of its ends can be reached from here, and
-//! otherwise as payload on the connection.
+//! otherwise by RDMA or as payload on the connection.
 
 use std::sync::Arc;
 
@@ -109,10 +109,17 @@ impl Link {
                 Peer::owner_of(&segment.handle)
             );
         }
-        self.stream(leg, segment, opened);
+        let client = self.rdma_client(&segment.handle);
+        drop(segment);
+        match client {
+            Some(client) => client.dispatch(leg, opened.clone()),
+            None => self.stream(&leg, opened, None),
+        }
     }
 
-    fn stream(&self, leg: Leg, segment: Arc<Segment>, opened: &Opened) {
+    /// Sends a leg as payload. An empty one that has found another path is shown as having taken that.
+    pub(crate) fn stream(&self, leg: &Leg, opened: &Opened, shown: Option<Path>) {
+        let Some(segment) = leg.segment() else { return };
         let (handle, is_empty) = (segment.handle.clone(), segment.len_bytes == 0);
         drop(segment);
         leg.flight.enlist(&self.arc());
@@ -123,7 +130,7 @@ impl Link {
                 forbidden = Some(path);
                 return Ok(());
             }
-            leg.flight.record_path(path);
+            leg.flight.record_path(shown.unwrap_or(path));
             live.session.asker.stream(leg.clone(), opened.token);
             if let Some(dial) = &mut live.dial {
                 route = dial.route();
@@ -146,7 +153,7 @@ impl Link {
                 ),
             ));
         }
-        route.into_iter().for_each(|route| self.stripe(&leg, &handle, route));
+        route.into_iter().for_each(|route| self.stripe(leg, &handle, route));
     }
 
     /// An open handle's tensors as `device` reaches them, if it can and may.

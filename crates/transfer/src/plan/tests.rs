@@ -79,7 +79,15 @@ impl Sketch {
 
     fn op(&self, own: &Memory) -> Op {
         let (engine, space) = (EngineId([0; 16]), Space::own().id ^ self.remote_space as u64);
-        let origin = Origin { engine, pid: 1, space, host: [0; 8], shm: true, addresses: vec![] };
+        let origin = Origin {
+            engine,
+            pid: 1,
+            space,
+            host: [0; 8],
+            shm: true,
+            rdma: false,
+            addresses: vec![],
+        };
         let ticket = Ticket { grant: 0, part: None, writable: true, key: [0; 32] };
         let layout = Layout::of(&self.side(Side::Remote, own)).unwrap();
         let handle = Handle::new(Arc::new(origin), ticket, Arc::new(layout));

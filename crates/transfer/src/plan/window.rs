@@ -94,6 +94,25 @@ pub(crate) struct Extent<'a> {
 }
 
 impl Extent<'_> {
+    pub(crate) fn into_owned(self) -> Extent<'static> {
+        let own = |list: Cow<'_, [u64]>| Cow::Owned(list.into_owned());
+        let pattern = match self.pattern {
+            Pattern::Whole => Pattern::Whole,
+            Pattern::Blocks { size, stride, offset, indices } => {
+                Pattern::Blocks { size, stride, offset, indices: own(indices) }
+            }
+            Pattern::Spans { offsets, lengths } => {
+                Pattern::Spans { offsets: own(offsets), lengths: own(lengths) }
+            }
+        };
+        Extent {
+            tensors: self.tensors,
+            pattern,
+            skip_bytes: self.skip_bytes,
+            len_bytes: self.len_bytes,
+        }
+    }
+
     /// Whether it is no larger than a chunk may be.
     pub(crate) fn is_bounded(&self) -> bool {
         let spans = self.tensors.len().max(1).saturating_mul(self.pattern.pieces());
@@ -163,6 +182,28 @@ pub(crate) struct Window {
 }
 
 impl Window {
+    /// Where it starts, so that it can be walked again.
+    pub(crate) fn start(&self) -> Cursor {
+        Cursor { tensor: self.tensors.start, piece: self.pieces.start, skip_bytes: self.skip_bytes }
+    }
+
+    /// Calls `visit` with each piece's tensor, local offset, remote offset and length.
+    #[inline]
+    pub(crate) fn visit(&self, segment: &Segment, mut visit: impl FnMut(usize, u64, u64, u64)) {
+        let (local, remote) =
+            (self.extent(segment, Side::Local), self.extent(segment, Side::Remote));
+        let mut clip = local.clip();
+        for tensor in self.tensors.clone() {
+            let len = segment.local.memories[tensor].len_bytes();
+            with_ranges!(&local.pattern, len, |own| with_ranges!(&remote.pattern, len, |theirs| {
+                for (whole, (theirs, _)) in own.zip(theirs) {
+                    let (own, len) = clip(whole);
+                    visit(tensor, own, theirs + (own - whole.0), len);
+                }
+            }));
+        }
+    }
+
     pub(crate) fn spans(&self) -> usize {
         self.tensors.len() * self.pieces.len()
     }

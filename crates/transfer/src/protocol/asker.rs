@@ -6,6 +6,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tensorweir_memory::{Bytes, Count, Error, ErrorKind, Lock, Result, Stores};
 
@@ -18,6 +19,7 @@ use crate::flight::{Chunk, Flight, Leg, Notice};
 use crate::limits::{MAX_OPEN_HANDLES, MAX_QUEUED_NOTIFICATION_BYTES, MAX_QUEUED_NOTIFICATIONS};
 use crate::mapped::Mapping;
 use crate::plan::{Direction, MAX_CHUNK_BYTES, MAX_CHUNK_SPANS, Side};
+use crate::rdma::Exposures;
 use crate::staging::Stage;
 use crate::{Handle, Peer};
 
@@ -31,6 +33,21 @@ pub(crate) struct Opened {
     pub(crate) mapping: Option<Mapping>,
     /// Whether it has device memory on this host that cannot be mapped.
     pub(crate) is_unshareable: bool,
+    /// Whether its owner has closed it since.
+    pub(crate) is_recalled: AtomicBool,
+    pub(crate) exposures: Exposures,
+}
+
+impl Opened {
+    pub(crate) fn new(token: Token) -> Self {
+        Self {
+            token,
+            mapping: None,
+            is_unshareable: false,
+            is_recalled: false.into(),
+            exposures: Exposures::default(),
+        }
+    }
 }
 
 /// Has a lock of its own, so that mapped transfers never wait for the connection's.
@@ -368,7 +385,8 @@ impl Asker {
             }
             _ => None,
         };
-        self.unready.insert(token, Arc::new(Opened { token, mapping, is_unshareable }));
+        self.unready
+            .insert(token, Arc::new(Opened { mapping, is_unshareable, ..Opened::new(token) }));
         self.handle_of.insert(token, handle);
         self.has_opened = true;
         self.settle(shared, Ok(()));
@@ -434,7 +452,9 @@ impl Asker {
 
     pub(super) fn handle_recall(&mut self, shared: &mut Shared, token: Token) {
         let Some(handle) = self.handle_of.remove(&token) else { return };
-        self.opened.lock().remove(&handle);
+        if let Some(opened) = self.opened.lock().remove(&handle) {
+            opened.is_recalled.store(true, Relaxed);
+        }
         if self.unready.remove(&token).is_some() {
             let closed = explain(Refusal::Closed, &Peer::owner_of(&handle));
             self.end_opening(shared, &handle, Err(closed));

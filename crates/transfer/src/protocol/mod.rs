@@ -8,6 +8,7 @@
 //! the handle's secret, and the owner answers with another. Until one such exchange has succeeded
 //! the other end is a stranger, which is served nothing else.
 
+mod aside;
 mod asker;
 mod notices;
 mod server;
@@ -19,7 +20,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use asker::{Asker, Opened, OpenedHandles, explain};
-pub(crate) use server::{Server, Services};
+pub(crate) use server::{Server, Services, refuse};
 use tensorweir_memory::{Error, ErrorKind, Result, SpanList, Stores};
 use wire::{Encoder, Hello, Message, Nonce, PREAMBLE, Proof, Token, violation};
 
@@ -30,7 +31,7 @@ use crate::{Handle, Peer};
 /// How long a stranger may stay connected.
 const STRANGER_PATIENCE: Duration = Duration::from_secs(10);
 /// How long a stopped flight waits for a silent peer to confirm a write or notification.
-const CONFIRMATION_PATIENCE: Duration = Duration::from_millis(500);
+pub(crate) const CONFIRMATION_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Work for after the connection's lock is released.
 pub(crate) enum Event {
@@ -115,6 +116,7 @@ pub(crate) struct Session {
     pub(crate) shared: Shared,
     pub(crate) asker: Asker,
     pub(crate) server: Server,
+    pub(crate) aside: aside::Aside,
     hello: Hello,
     is_dialler: bool,
     /// The other end's TCP address, if it dialled.
@@ -155,6 +157,7 @@ impl Session {
             },
             asker: Asker::default(),
             server: Server::new(services),
+            aside: aside::Aside::default(),
             hello,
             visitor_address,
             stage: Stage::Preamble,
@@ -266,6 +269,10 @@ impl Session {
                 self.asker.handle_ready(shared, token);
                 Ok(())
             }
+            Message::Ask(_) if self.server.has_answered() && !self.is_dialler => {
+                self.aside.handle(message)
+            }
+            Message::Answer(_) if self.is_dialler => self.aside.handle(message),
             _ => Err(violation("a message out of turn")),
         }
     }
@@ -293,9 +300,11 @@ impl Session {
 
     /// Adds one message to `shared.output`, if one is due. Each end sends its short messages first.
     pub(crate) fn poll_output(&mut self) -> bool {
-        let Self { asker, server, shared, .. } = self;
+        let Self { asker, server, aside, shared, .. } = self;
         if self.stage != Stage::Messages || !shared.outbound.is_empty() {
             false
+        } else if aside.poll_output(&mut shared.output) {
+            true
         } else if self.is_dialler {
             server.poll_output(shared) || asker.poll_output(shared)
         } else {
@@ -316,7 +325,11 @@ impl Session {
     /// Says that the carrier took bytes. That shows life only if no answer is awaited, since a
     /// stopped peer's kernel takes bytes too.
     pub(crate) fn handle_sent(&mut self) {
-        self.heard |= !self.asker.is_waiting();
+        self.heard |= !self.awaits_answer();
+    }
+
+    fn awaits_answer(&self) -> bool {
+        self.asker.is_waiting() || (self.is_dialler && self.aside.is_waiting())
     }
 
     /// Ends a stopped flight's work here, as far as that can be done without the peer.
@@ -331,7 +344,7 @@ impl Session {
 
     /// Whether the peer owes us something: an answer, a proof, or room for our output.
     pub(crate) fn is_waiting(&self) -> bool {
-        self.asker.is_waiting() || !self.is_trusted() || self.has_output()
+        self.awaits_answer() || !self.is_trusted() || self.has_output()
     }
 
     pub(crate) fn has_output(&self) -> bool {

@@ -18,6 +18,7 @@ use crate::inbox::{Inbox, Notification};
 use crate::limits::{MAX_NOTIFICATION_BYTES, MAX_OPEN_HANDLES};
 use crate::link::Gate;
 use crate::plan::{Extent, MAX_CHUNK_BYTES};
+use crate::rdma::Lending;
 use crate::staging::{Stage, device_of};
 
 /// What a session serves from, and how grants reach back to it.
@@ -31,6 +32,8 @@ pub(crate) struct Services {
 struct Held {
     access: Arc<Access>,
     memories: Arc<[Memory]>,
+    /// Where those start among the grant's.
+    first: usize,
     gate: Option<Gate>,
     is_on_device: bool,
 }
@@ -127,6 +130,12 @@ impl Server {
         slot.and_then(|slot| slot.held.as_ref()).ok_or(Refusal::Closed)
     }
 
+    /// A token's tensors, if it is open.
+    pub(crate) fn lending(&self, token: Token) -> Option<Lending> {
+        let Held { access, memories, first, .. } = self.held(token).ok()?;
+        Some(Lending { access: access.clone(), first: *first, memories: memories.clone() })
+    }
+
     fn count_request(&mut self, listed: usize) -> Result<()> {
         self.owed_replies += 1;
         self.owed_listed += listed;
@@ -173,7 +182,7 @@ impl Server {
         let memories = part.map_or(memories.clone(), |part| memories[part..=part].into());
         gate.iter().for_each(Gate::open);
         let is_on_device = device_of(&memories).is_some();
-        let held = Some(Held { access, memories, gate, is_on_device });
+        let held = Some(Held { access, memories, first: part.unwrap_or(0), gate, is_on_device });
         self.slots[token.slot as usize] = Slot { generation: token.generation, held };
 
         if !std::mem::replace(&mut self.introduced, true) {
@@ -425,7 +434,7 @@ impl Held {
 }
 
 /// What a peer is told of a failure of our device, whose cause stays in our log.
-fn refuse(cause: Error) -> Refusal {
+pub(crate) fn refuse(cause: Error) -> Refusal {
     warn_once!("a peer's request for device memory failed: {cause}");
     if cause.kind() == ErrorKind::Resource { Refusal::OutOfStaging } else { Refusal::DeviceFailed }
 }

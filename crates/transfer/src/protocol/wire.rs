@@ -13,6 +13,7 @@ use tensorweir_memory::{Error, ErrorKind, Result};
 use crate::identity::EngineId;
 use crate::limits::MAX_NOTIFICATION_BYTES;
 use crate::plan::Extent;
+use crate::rdma::wire::{Answer, Ask};
 
 const MAGIC: [u8; 6] = *b"TWEIR\0";
 const VERSION: u16 = 2;
@@ -139,6 +140,10 @@ pub(crate) enum Message<'a> {
     Recall(Token),
     /// Says that the device work that a token's tensors waited for has run. It answers nothing.
     Ready(Token),
+
+    /// These have a window of their own, and are answered in any order.
+    Ask(Ask),
+    Answer(Answer),
 }
 
 /// The peer does not follow the protocol.

@@ -174,7 +174,15 @@ impl Recipient for End {
 
 fn origin() -> Arc<Origin> {
     let engine = EngineId([1; 16]);
-    Arc::new(Origin { engine, pid: 1, space: 1, host: [1; 8], shm: true, addresses: vec![] })
+    Arc::new(Origin {
+        engine,
+        pid: 1,
+        space: 1,
+        host: [1; 8],
+        shm: true,
+        rdma: false,
+        addresses: vec![],
+    })
 }
 
 fn filled(lens: &[usize], byte: u8) -> Tensors {

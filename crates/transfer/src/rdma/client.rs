@@ -1,0 +1,523 @@
+//! [`Client`]: finding each leg the rails that it can take.
+//!
+//! A leg needs a rail that is up, the owner's keys for that rail, and keys of its own. Whatever is
+//! missing is asked for, and the leg is dispatched again when something has changed. A leg holds no
+//! memory, so giving it to a rail twice is harmless.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use tensorweir_memory::{Error, ErrorKind, Lock, Memory, Result, warn_once};
+
+use super::address::pair_up;
+use super::nic::{Nic, NicPort};
+use super::rail::{Connection, Rail, Status};
+use super::registration::{known_in_pool, register_in_pool};
+use super::relay::Relay;
+use super::sender::Work;
+use super::slots::Slots;
+use super::threads;
+use super::trip::{Local, Remote, Way};
+use super::wire::{Answer, Ask, Card, Exposure};
+use crate::engine::Core;
+use crate::flight::Leg;
+use crate::link::Link;
+use crate::plan::Segment;
+use crate::protocol::wire::{Refusal, Token};
+use crate::protocol::{CONFIRMATION_PATIENCE, Opened, explain};
+use crate::reactor::{self, TICK};
+use crate::tensor::Source;
+use crate::{Path, Peer};
+
+/// Transfers of at least this size are spread over all the nearest rails.
+const STRIPE_FROM_BYTES: u64 = 2 << 20;
+
+/// What the owner has said of one handle, for each rail by its position.
+#[derive(Default)]
+pub(crate) struct Exposures(Lock<HashMap<usize, Exposed>>);
+
+#[derive(Clone)]
+struct Exposed {
+    rail: u64,
+    /// How many rails had been fenced. The next may free the mailbox, so a refusal is asked again.
+    fences: u64,
+    remote: Result<Remote>,
+}
+
+/// A leg, and what has been found of its own tensors on each NIC.
+struct Task {
+    leg: Leg,
+    opened: Arc<Opened>,
+    locals: Vec<(u64, Result<Local>)>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    has_asked_for_ports: bool,
+    pub(super) rails: Option<Vec<Rail>>,
+    owner_allows_tcp: bool,
+    waiting: HashMap<Token, Vec<Task>>,
+    /// Exposures that have been asked for, by rail and token, each with how many tensors it has.
+    pub(super) asked: HashMap<(u64, Token), (Arc<Opened>, usize)>,
+    registering: usize,
+    /// Keeps the process's arena while this link may need it again.
+    arena: Option<Arc<Slots>>,
+    /// Why a rail last failed.
+    pub(super) cause: Option<Error>,
+    pub(super) fences: u64,
+    /// The chunks of queue pairs that are gone, and the sum with the others' at the last tick.
+    pub(super) carried_before: u64,
+    carried: u64,
+    stalled: Duration,
+    is_watched: bool,
+    /// Why, and whether the owner has ended.
+    pub(super) closed: Option<(Error, bool)>,
+}
+
+pub(crate) struct Client {
+    pub(super) me: Weak<Self>,
+    link: Weak<Link>,
+    core: Arc<Core>,
+    pub(super) peer: Peer,
+    /// Which of the nearest rails small transfers take, so that peers do not all take the first.
+    seat: usize,
+    pub(super) state: Lock<State>,
+    relay: Arc<Relay>,
+}
+
+/// What a leg can do on one rail.
+enum Chance {
+    Ready(Arc<Connection>, Local, Remote),
+    Soon,
+    Register(Arc<Nic>),
+    None,
+}
+
+impl Client {
+    pub(crate) fn new(link: Weak<Link>, core: Arc<Core>, peer: Peer) -> Arc<Self> {
+        let (seat, state) =
+            (usize::from(core.origin.engine.0[0] ^ peer.engine().0[0]), Lock::default());
+        Arc::new_cyclic(|me| Self {
+            me: me.clone(),
+            link,
+            core,
+            peer,
+            seat,
+            state,
+            relay: Relay::new(me.clone()),
+        })
+    }
+
+    pub(super) fn ask(&self, ask: Ask) {
+        self.link.upgrade().into_iter().for_each(|link| link.ask(ask.clone()));
+    }
+
+    /// Takes a leg whose handle is open. It goes by TCP if no rail can take it.
+    pub(crate) fn dispatch(&self, leg: Leg, opened: Arc<Opened>) {
+        self.dispatch_task(Task { leg, opened, locals: Vec::new() });
+    }
+
+    /// Dispatches the legs that wait for one token, or all that wait.
+    pub(super) fn dispatch_waiting(&self, token: Option<Token>) {
+        let mut state = self.state.lock();
+        let tasks: Vec<_> = match token {
+            Some(token) => state.waiting.remove(&token).unwrap_or_default(),
+            None => state.waiting.drain().flat_map(|(_, tasks)| tasks).collect(),
+        };
+        drop(state);
+        tasks.into_iter().for_each(|task| self.dispatch_task(task));
+    }
+
+    fn dispatch_task(&self, task: Task) {
+        let Some(segment) = task.leg.segment() else { return };
+        let mut state = self.state.lock();
+        if let Some((error, _)) = state.closed.clone() {
+            drop((state, segment));
+            return task.leg.fail(&error);
+        }
+        self.watch(&mut state);
+        let mut asks = Vec::new();
+        let chances = self.chances(&mut state, &task, &segment, &mut asks);
+        let (leg, opened, is_empty) =
+            (task.leg.clone(), task.opened.clone(), segment.len_bytes == 0);
+        drop(segment);
+        let (mut fallback, mut ready, mut nics) = (None, Vec::new(), Vec::new());
+        let (is_stranded, mut waits) = (chances.is_empty(), false);
+        for chance in chances {
+            match chance {
+                Chance::Ready(connection, local, remote) => ready.push((connection, local, remote)),
+                Chance::Register(nic) => nics.push(nic),
+                _ => waits = true,
+            }
+        }
+        if is_stranded {
+            fallback = self.fallback(&state);
+            waits = fallback.is_none();
+        }
+        if !nics.is_empty() {
+            state.registering += 1;
+            let me = self.me.upgrade().expect("the caller holds it");
+            threads::registering().run(move || me.register(task, &nics));
+        } else if waits {
+            state.waiting.entry(opened.token).or_default().push(task);
+        }
+        drop(state);
+        asks.into_iter().for_each(|ask| self.ask(ask));
+        let stream = |path| {
+            self.link.upgrade().into_iter().for_each(|link| link.stream(&leg, &opened, path))
+        };
+        match fallback {
+            Some(Ok(())) => stream(None),
+            Some(Err(error)) => leg.fail(&error),
+            // It has nothing to move, but its owner must still answer for the handle.
+            None if is_empty && !ready.is_empty() => stream(Some(Path::Rdma)),
+            None => ready
+                .into_iter()
+                .for_each(|(on, local, remote)| self.start(&leg, &opened, &on, local, remote)),
+        }
+    }
+
+    /// What becomes of a leg that no rail can take: TCP, an error, or waiting for a rail to return.
+    fn fallback(&self, state: &State) -> Option<Result<()>> {
+        let peer = &self.peer;
+        if state.owner_allows_tcp && self.core.paths.contains(&Path::Tcp) {
+            if let Some(cause) = &state.cause {
+                warn_once!("{peer} is reached by tcp, not rdma: {cause}");
+            }
+            return Some(Ok(()));
+        }
+        let refuse = |kind, cause: &dyn std::fmt::Display| {
+            let message =
+                format_args!("cannot reach {peer} by rdma, and tcp is forbidden: {cause}");
+            Some(Err(Error::new(kind, message)))
+        };
+        match &state.cause {
+            Some(cause) if cause.kind() == ErrorKind::PeerLost => None,
+            Some(cause) => refuse(cause.kind(), cause),
+            None => refuse(ErrorKind::Access, &"the two engines have no kind of NIC in common"),
+        }
+    }
+
+    /// The leg's chances on the nearest rails that have any: one for a small transfer, or else all.
+    fn chances(
+        &self,
+        state: &mut State,
+        task: &Task,
+        segment: &Segment,
+        asks: &mut Vec<Ask>,
+    ) -> Vec<Chance> {
+        let Some(rails) = &state.rails else {
+            asks.extend(
+                (!std::mem::replace(&mut state.has_asked_for_ports, true)).then_some(Ask::Ports),
+            );
+            return vec![Chance::Soon];
+        };
+        let is_uniform =
+            rails.windows(2).all(|two| two[0].port.nic.locality == two[1].port.nic.locality);
+        let memory = segment.local.memories.iter().find(|memory| memory.len_bytes() > 0);
+        let place = memory.filter(|_| !is_uniform).map(Memory::locality).unwrap_or_default();
+        let mut order: Vec<_> =
+            (0..rails.len()).map(|turn| (self.seat + turn) % rails.len()).collect();
+        let nearness: Vec<_> =
+            rails.iter().map(|rail| place.nearness(&rail.port.nic.locality)).collect();
+        order.sort_by_key(|&index| std::cmp::Reverse(nearness[index]));
+        let wanted = if task.leg.flight.len_bytes >= STRIPE_FROM_BYTES { order.len() } else { 1 };
+        let mut chances = Vec::new();
+        for tier in order.chunk_by(|&one, &next| nearness[one] == nearness[next]) {
+            let all = tier.iter().map(|&index| self.chance(state, index, task, segment, asks));
+            chances.extend(all.filter(|chance| !matches!(chance, Chance::None)).take(wanted));
+            if !chances.is_empty() {
+                break;
+            }
+        }
+        chances
+    }
+
+    fn chance(
+        &self,
+        state: &mut State,
+        index: usize,
+        task: &Task,
+        segment: &Segment,
+        asks: &mut Vec<Ask>,
+    ) -> Chance {
+        let rail = &mut state.rails.as_mut().expect("the caller checked")[index];
+        if matches!(rail.status, Status::Down { retry_at } if retry_at <= Instant::now()) {
+            rail.status = Status::Connecting(None);
+            self.later(move |client| client.connect(index));
+        }
+        let Status::Up(connection) = &rail.status else {
+            return if rail.failures == 0 { Chance::Soon } else { Chance::None };
+        };
+        // The control thread is about to fence it, and then dispatches all that wait.
+        if connection.end.sender.failure().is_some() {
+            return Chance::Soon;
+        }
+        let (nic, connection, token) =
+            (rail.port.nic.clone(), connection.clone(), task.opened.token);
+        let is_current = |it: &Exposed| {
+            it.rail == connection.id && (it.remote.is_ok() || it.fences == state.fences)
+        };
+        let exposed = task.opened.exposures.0.lock().get(&index).cloned().filter(is_current);
+        if exposed.is_none() {
+            let asked = (task.opened.clone(), segment.handle.len());
+            let is_new = state.asked.insert((connection.id, token), asked).is_none();
+            asks.extend(is_new.then_some(Ask::Expose { rail: connection.id, token }));
+        }
+        let found =
+            task.locals.iter().find(|(key, _)| *key == nic.key).map(|(_, local)| local.clone());
+        let local = found.or_else(|| local(&nic, segment, state.arena.as_ref(), false));
+        match (local, exposed.map(|exposed| exposed.remote)) {
+            (Some(Err(cause)), _) | (_, Some(Err(cause))) => {
+                state.cause = Some(cause);
+                Chance::None
+            }
+            (Some(Ok(local)), Some(Ok(remote))) => Chance::Ready(connection, local, remote),
+            (None, _) => Chance::Register(nic),
+            (_, None) => Chance::Soon,
+        }
+    }
+
+    fn register(&self, mut task: Task, nics: &[Arc<Nic>]) {
+        if let Some(segment) = task.leg.segment() {
+            let found =
+                |nic: &Arc<Nic>| (nic.key, local(nic, &segment, None, true).expect("it may wait"));
+            task.locals.extend(nics.iter().map(found));
+        }
+        let arena = task.locals.iter().find_map(|(_, local)| match local {
+            Ok(Local::Staged(arena, _)) => Some(arena.clone()),
+            _ => None,
+        });
+        let mut state = self.state.lock();
+        state.registering -= 1;
+        state.arena = arena.filter(|_| state.closed.is_none()).or(state.arena.take());
+        drop(state);
+        self.dispatch_task(task);
+    }
+
+    fn start(
+        &self,
+        leg: &Leg,
+        opened: &Arc<Opened>,
+        on: &Connection,
+        local: Local,
+        remote: Remote,
+    ) {
+        let is_direct = matches!((&local, &remote), (Local::Direct(_), Remote::Direct(_)));
+        let (scratch, message_bytes) =
+            (on.scratch.local[0], on.end.state.message_bytes.max(1) as usize);
+        let way = Arc::new(Way {
+            leg: leg.clone(),
+            opened: opened.clone(),
+            local,
+            remote,
+            scratch,
+            message_bytes,
+        });
+        if !is_direct {
+            self.relay.submit((way, on.id, on.end.sender.clone()));
+        } else if on.end.sender.submit(Work::Way(way)).is_some() {
+            self.dispatch(leg.clone(), opened.clone());
+        }
+    }
+
+    /// Takes an answer, under the link's lock.
+    pub(crate) fn receive(&self, answer: Answer) {
+        self.later(move |client| match answer {
+            Answer::Ports { cards, allows_tcp } => client.handle_ports(&cards, allows_tcp),
+            Answer::Connected { rail, to } => {
+                client.handle_connected(
+                    rail,
+                    to.map(|to| to.0).map_err(|it| quoted(ErrorKind::PeerLost, &it)),
+                );
+            }
+            Answer::Exposed { rail, token, exposure } => {
+                client.handle_exposed(rail, token, exposure)
+            }
+            Answer::Relayed { rail, slot, outcome } => {
+                client.relay.handle_relayed((rail, slot), outcome)
+            }
+            Answer::Fenced { rail } => client.handle_fenced(rail, None),
+        });
+    }
+
+    fn handle_ports(&self, theirs: &[Card], allows_tcp: bool) {
+        let ports = if theirs.is_empty() { &[] } else { self.core.nics.ports() };
+        let own: Vec<_> = ports.iter().map(NicPort::card).collect();
+        let rail = |[index, their_index]: [usize; 2]| Rail {
+            port: ports[index].clone(),
+            theirs: (their_index, theirs[their_index].gids.clone()),
+            status: Status::Down { retry_at: Instant::now() },
+            failures: 0,
+        };
+        let rails = pair_up(&own, &theirs[..theirs.len().min(super::wire::MAX_RAILS)]);
+        let mut state = self.state.lock();
+        if state.closed.is_none() {
+            state.rails.get_or_insert(rails.into_iter().map(rail).collect());
+            state.owner_allows_tcp = allows_tcp;
+        }
+        drop(state);
+        self.dispatch_waiting(None);
+    }
+
+    fn handle_exposed(&self, id: u64, token: Token, exposure: Exposure) {
+        let mut state = self.state.lock();
+        let Some((opened, tensors)) = state.asked.remove(&(id, token)) else { return };
+        let is_it = |(index, rail): (usize, &Rail)| {
+            Some((index, rail.connection().filter(|it| it.id == id)?.clone()))
+        };
+        let Some((index, connection)) = state.rails.iter().flatten().enumerate().find_map(is_it)
+        else {
+            return;
+        };
+        let remote = match exposure {
+            Exposure::Keys(keys) if keys.len() == tensors => Ok(Remote::Direct(keys.into())),
+            Exposure::Mailbox(key) => Ok(Remote::Staged(connection.mailbox.clone(), key)),
+            Exposure::Nothing(cause) => Err(quoted(ErrorKind::Resource, &cause)),
+            Exposure::Closed => {
+                let tasks = state.waiting.remove(&token).unwrap_or_default();
+                drop(state);
+                let error = explain(Refusal::Closed, &self.peer);
+                return tasks.into_iter().for_each(|task| task.leg.fail(&error));
+            }
+            Exposure::Keys(_) | Exposure::RailFailed => {
+                drop(state);
+                return connection.end.sender.fail("its other end has failed");
+            }
+        };
+        opened.exposures.0.lock().insert(index, Exposed { rail: id, fences: state.fences, remote });
+        drop(state);
+        self.dispatch_waiting(Some(token));
+    }
+
+    /// Fails all work. It takes no lock, so it may be called under the link's.
+    pub(crate) fn close(&self, error: &Error, peer_ended: bool) {
+        let error = error.clone();
+        self.later(move |client| {
+            let mut state = client.state.lock();
+            state.closed = Some((error.clone(), peer_ended));
+            let rails = state.rails.take().unwrap_or_default();
+            let _rest = (std::mem::take(&mut state.asked), state.arena.take());
+            drop(state);
+            client.relay.close(&error, peer_ended);
+            client.fail_rails(rails, &error, peer_ended);
+            client.dispatch_waiting(None);
+        });
+    }
+
+    /// Has the clock run while there is work.
+    pub(super) fn watch(&self, state: &mut State) {
+        if !std::mem::replace(&mut state.is_watched, true) {
+            state.stalled = Duration::ZERO;
+            self.core.reactor.watch(self.me.upgrade().expect("the caller holds it"));
+        }
+    }
+
+    /// Retries what is due, and stops waiting for what has been silent too long.
+    fn handle_tick(&self, stalled: Duration) {
+        if stalled >= self.core.timeout
+            && let Some(link) = self.link.upgrade()
+        {
+            let cause = self.state.lock().cause.as_ref().map(|cause| format!(" ({cause})"));
+            let (timeout, cause) = (self.core.timeout, cause.unwrap_or_default());
+            let message = format_args!("rdma made no progress for {timeout:?}{cause}");
+            return link.close(Error::new(ErrorKind::PeerSilent, message));
+        }
+        if stalled >= CONFIRMATION_PATIENCE {
+            self.relay.give_up_on_stopped();
+            let mut stopped = Vec::new();
+            for rail in self.state.lock().rails.iter_mut().flatten() {
+                if let Status::Fencing { wreck: Some(wreck), .. } = &mut rail.status {
+                    stopped
+                        .extend(wreck.extract_if(.., |(trip, _)| {
+                            trip.chunk.hold.flight.stopped().is_some()
+                        }));
+                }
+            }
+            for (trip, _) in stopped {
+                let reason = trip.obstacle().expect("it was stopped");
+                trip.fail(&reason, false);
+            }
+        }
+        self.dispatch_waiting(None);
+    }
+}
+
+impl reactor::Source for Client {
+    fn on_tick(&self) -> bool {
+        let mut state = self.state.lock();
+        let rails = || state.rails.iter().flatten();
+        let senders =
+            || rails().filter_map(Rail::connection).map(|connection| &connection.end.sender);
+        let carried = state.carried_before + senders().map(|sender| sender.carried()).sum::<u64>();
+        let is_wrecked = |rail: &Rail| matches!(rail.status, Status::Fencing { .. });
+        let is_busy = senders().any(|sender| sender.is_busy())
+            || rails().any(is_wrecked)
+            || !state.waiting.is_empty()
+            || state.registering > 0
+            || self.relay.is_busy();
+        let has_moved =
+            std::mem::replace(&mut state.carried, carried) != carried || state.registering > 0;
+        state.stalled = if has_moved { Duration::ZERO } else { state.stalled + TICK };
+        state.is_watched = is_busy && state.closed.is_none();
+        let stalled = state.stalled;
+        if state.is_watched {
+            self.later(move |client| client.handle_tick(stalled));
+        }
+        state.is_watched
+    }
+}
+
+/// An owner's words, as text.
+fn quoted(kind: ErrorKind, words: &str) -> Error {
+    let lines =
+        words.lines().take(8).map(|line| line.chars().take(300).filter(|it| !it.is_control()));
+    let lines: Vec<String> = lines.map(Iterator::collect).collect();
+    Error::new(kind, format_args!("at the other end, {}", lines.join("\n")))
+}
+
+/// How a NIC reaches a segment's own tensors. Unless `may_wait`, only if that is known already.
+///
+/// Pool memory and a region's are registered. Any other is staged, since registering it for one
+/// transfer would take longer than copying it.
+fn local(
+    nic: &Nic,
+    segment: &Segment,
+    arena: Option<&Arc<Slots>>,
+    may_wait: bool,
+) -> Option<Result<Local>> {
+    let memories = &segment.local.memories;
+    let is_pool =
+        || memories.iter().all(|memory| memory.len_bytes() == 0 || memory.slab().is_some());
+    let direct = match &segment.local.source {
+        Source::Region(region) if may_wait => Some(region.on_nics.register(nic, 0, memories)),
+        Source::Region(region) => Some(region.on_nics.known(nic, 0, memories.len())?),
+        _ => match known_in_pool(nic, memories) {
+            None if is_pool() => Some(may_wait.then(|| register_in_pool(nic, memories))?),
+            known => known.map(Ok),
+        },
+    };
+    match direct {
+        Some(Ok(keys)) => return Some(Ok(Local::Direct(keys))),
+        Some(Err(cause)) => warn_staged(&cause),
+        None => {}
+    }
+    let staged = |arena: Arc<Slots>| {
+        let (memory, on_nics) = arena.arena.as_ref().expect("it is the arena");
+        let keys = match may_wait {
+            true => on_nics.register(nic, 0, std::slice::from_ref(memory)),
+            false => on_nics.known(nic, 0, 1)?,
+        };
+        Some(keys.map(|keys| Local::Staged(arena.clone(), keys)))
+    };
+    if may_wait {
+        Slots::arena().map_or_else(|cause| Some(Err(cause)), staged)
+    } else {
+        staged(arena?.clone())
+    }
+}
+
+pub(super) fn warn_staged(cause: &Error) {
+    warn_once!("memory is staged through the pool for rdma, which costs a copy: {cause}");
+}

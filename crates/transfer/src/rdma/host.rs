@@ -1,0 +1,364 @@
+//! [`Host`]: an owner's side of RDMA, which opens a handle's tensors to one queue pair.
+//!
+//! Each tensor gets a window with its exact range and the handle's rights. A NIC without windows gets
+//! a registration of that kind for each grant. Either is made and destroyed only under the handle's
+//! lock, as a mailbox is copied to and from, so once a handle is revoked nothing reaches its memory.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use std::sync::{Arc, Weak, mpsc};
+use std::time::{Duration, Instant};
+
+use tensorweir_memory::ledger::{self, Claim, Resource};
+use tensorweir_memory::settings::MEMORY_WINDOWS;
+use tensorweir_memory::wait::Step;
+use tensorweir_memory::workers::{self, Job};
+use tensorweir_memory::{Error, ErrorKind, Lock, Memory, Result, pool, warn_once};
+use tensorweir_verbs::{Endpoint, Rights, Window};
+
+use super::client::warn_staged;
+use super::nic::{Nic, NicPort};
+use super::pair::{End, Pair};
+use super::registration::{Keys, Registrations};
+use super::sender::CHAIN;
+use super::threads;
+use super::wire::{self, Answer, Ask, Exposure, Key, MAILBOX_SLOTS, MAX_RAILS, SLOT_BYTES};
+use crate::access::Access;
+use crate::engine::Core;
+use crate::link::Link;
+use crate::plan::Extent;
+use crate::protocol::refuse;
+use crate::protocol::wire::{Refusal, Token};
+use crate::staging::Stage;
+use crate::{Path, Peer};
+
+/// Binding takes microseconds.
+const BIND_PATIENCE: Duration = Duration::from_secs(5);
+
+/// An open handle's tensors: those of its grant from `first` on.
+pub(crate) struct Lending {
+    pub(crate) access: Arc<Access>,
+    pub(crate) first: usize,
+    pub(crate) memories: Arc<[Memory]>,
+}
+
+/// What lets one rail reach some tensors, until it is dropped.
+struct Opening {
+    keys: Vec<Key>,
+    _windows: Vec<Window>,
+    _rest: (Arc<Keys>, Option<Claim>),
+}
+
+struct Lent {
+    lending: Lending,
+    by_rail: HashMap<u64, Opening>,
+}
+
+/// `None` once revoked.
+type Shared = Arc<Lock<Option<Lent>>>;
+
+struct Rail {
+    nic: Arc<Nic>,
+    end: End,
+    next_tag: AtomicU8,
+    mailbox: Lock<Option<(Opening, Memory)>>,
+}
+
+#[derive(Default)]
+struct Tables {
+    lent: HashMap<Token, Shared>,
+    rails: HashMap<u64, Arc<Rail>>,
+    is_closed: bool,
+}
+
+pub(crate) struct Host {
+    link: Weak<Link>,
+    core: Arc<Core>,
+    peer: Peer,
+    tables: Lock<Tables>,
+}
+
+struct Once(Lock<Option<Box<dyn FnOnce() + Send>>>);
+
+impl Job for Once {
+    fn step(&self) -> Step {
+        self.0.lock().take().into_iter().for_each(|task| task());
+        Step::Done
+    }
+
+    fn retire(&self) {}
+}
+
+impl Host {
+    pub(crate) fn new(link: Weak<Link>, core: Arc<Core>, peer: Peer) -> Arc<Self> {
+        Arc::new(Self { link, core, peer, tables: Lock::default() })
+    }
+
+    fn answer(&self, answer: Answer) {
+        self.link.upgrade().into_iter().for_each(|link| link.answer(answer.clone()));
+    }
+
+    /// Takes an ask under the link's lock, with its token's tensors if that is open.
+    pub(crate) fn receive(self: &Arc<Self>, ask: Ask, lending: Option<Lending>) {
+        let lent = |token| {
+            let lent = Lent { lending: lending?, by_rail: HashMap::new() };
+            let mut tables = self.tables.lock();
+            Some(
+                tables.lent.entry(token).or_insert_with(|| Arc::new(Lock::new(Some(lent)))).clone(),
+            )
+        };
+        let host = self.clone();
+        match ask {
+            Ask::Ports => threads::control().run(move || {
+                let cards = host.core.nics.ports().iter().map(NicPort::card).collect();
+                host.answer(Answer::Ports {
+                    cards,
+                    allows_tcp: host.core.paths.contains(&Path::Tcp),
+                });
+            }),
+            Ask::Connect { rail, port, from } => threads::control().run(move || {
+                let to = host.connect(rail, port, &from.0).inspect_err(|cause| {
+                    if cause.kind() != ErrorKind::PeerLost {
+                        warn_once!("{} cannot use one of this engine's NICs: {cause}", host.peer);
+                    }
+                });
+                host.answer(Answer::Connected {
+                    rail,
+                    to: to.map(wire::Endpoint).map_err(|it| it.to_string()),
+                });
+            }),
+            Ask::Fence { rail } => threads::control().run(move || host.fence(rail)),
+            Ask::Expose { rail, token } => {
+                let lent = lent(token);
+                threads::registering().run(move || {
+                    let exposure = lent.map_or(Exposure::Closed, |lent| host.expose(rail, &lent));
+                    host.answer(Answer::Exposed { rail, token, exposure });
+                });
+            }
+            Ask::Relay { rail, slot, token, extent, is_write } => {
+                let lent = lent(token);
+                workers::post(Arc::new(Once(Lock::new(Some(Box::new(move || {
+                    let stage = host.relay((rail, slot), lent.as_ref(), &extent, is_write);
+                    let answer =
+                        move |outcome| host.answer(Answer::Relayed { rail, slot, outcome });
+                    match stage {
+                        Some(Ok(stage)) => stage.then(move |it| answer(Some(it.map_err(refuse)))),
+                        Some(Err(refusal)) => answer(Some(Err(refusal))),
+                        None => answer(None),
+                    }
+                }))))));
+            }
+        }
+    }
+
+    fn connect(&self, id: u64, port: usize, from: &Endpoint) -> Result<Endpoint> {
+        let refused = |cause: &str| Error::new(ErrorKind::PeerLost, cause);
+        let port =
+            self.core.nics.ports().get(port).ok_or_else(|| refused("there is no such port"))?;
+        // Its failure is the client's to find, which then has it fenced.
+        let end = End::new(port, &[from.gid], &self.peer.to_string(), || ())?;
+        end.connect(from)?;
+        let (endpoint, mut tables) = (end.endpoint, self.tables.lock());
+        if tables.is_closed || tables.rails.len() == MAX_RAILS || tables.rails.contains_key(&id) {
+            return Err(refused("the connection has no room for that rail"));
+        }
+        let rail = Rail {
+            nic: port.nic.clone(),
+            end,
+            next_tag: AtomicU8::new(0),
+            mailbox: Lock::default(),
+        };
+        tables.rails.insert(id, Arc::new(rail));
+        Ok(endpoint)
+    }
+
+    fn fence(self: &Arc<Self>, id: u64) {
+        let mut tables = self.tables.lock();
+        let (rail, all): (_, Vec<_>) =
+            (tables.rails.remove(&id), tables.lent.values().cloned().collect());
+        drop(tables);
+        let Some(rail) = rail else { return self.answer(Answer::Fenced { rail: id }) };
+        // The pair is destroyed by a later task of this thread, when no window holds it any more.
+        let host = self.clone();
+        rail.end.sender.fence(move |_| host.answer(Answer::Fenced { rail: id }));
+        for lent in all {
+            lent.lock().iter_mut().for_each(|lent| drop(lent.by_rail.remove(&id)));
+        }
+        rail.mailbox.lock().take();
+    }
+
+    /// When this returns, nothing reaches the token's memory but staged copies that a device has begun.
+    pub(crate) fn revoke(&self, token: Token) {
+        let lent = self.tables.lock().lent.get(&token).cloned();
+        lent.into_iter().for_each(|lent| drop(lent.lock().take()));
+        self.tables.lock().lent.remove(&token);
+    }
+
+    /// The same for every token, and no rail serves the peer any more.
+    pub(crate) fn close(&self) {
+        let closed = Tables { is_closed: true, ..Tables::default() };
+        let Tables { lent, rails, .. } = std::mem::replace(&mut *self.tables.lock(), closed);
+        rails.values().for_each(|rail| drop(rail.end.sender.fence(drop)));
+        lent.values().for_each(|lent| drop(lent.lock().take()));
+        rails.values().for_each(|rail| drop(rail.mailbox.lock().take()));
+    }
+
+    fn rail(&self, id: u64) -> Option<Arc<Rail>> {
+        let rail = self.tables.lock().rails.get(&id).cloned();
+        rail.filter(|rail| rail.end.sender.failure().is_none())
+    }
+
+    fn expose(&self, id: u64, shared: &Shared) -> Exposure {
+        let Some(rail) = self.rail(id) else { return Exposure::RailFailed };
+        // Slow, and gives the peer nothing yet, so `close` need not wait for it.
+        let own = shared
+            .lock()
+            .as_ref()
+            .map(|Lent { lending: it, .. }| (it.access.clone(), it.first, it.memories.clone()));
+        if let Some((access, first, memories)) =
+            own.filter(|(.., memories)| rail.uses_windows(memories))
+        {
+            let _ = access.on_nics.register(&rail.nic, first, &memories);
+        }
+        let mut guard = shared.lock();
+        let Some(Lent { lending: Lending { access, first, memories }, by_rail }) = &mut *guard
+        else {
+            return Exposure::Closed;
+        };
+        let registrations = [&*access.on_nics, &access.for_peers];
+        let opened = rail.open(registrations, *first, memories, access.handle().is_writable());
+        // A fence fails the sender before it takes this lock.
+        if rail.end.sender.failure().is_some() {
+            return Exposure::RailFailed;
+        }
+        match opened {
+            Ok(opening) => Exposure::Keys(by_rail.entry(id).or_insert(opening).keys.clone()),
+            Err(cause) => {
+                drop(guard);
+                self.offer_mailbox(&rail, &cause)
+            }
+        }
+    }
+
+    /// One mailbox serves a peer: its copies, and not the wire, set the pace.
+    fn offer_mailbox(&self, rail: &Arc<Rail>, cause: &Error) -> Exposure {
+        let rails: Vec<_> = self.tables.lock().rails.values().cloned().collect();
+        if rails.iter().any(|other| !Arc::ptr_eq(other, rail) && other.mailbox.lock().is_some()) {
+            return Exposure::Nothing(cause.to_string());
+        }
+        let mut mailbox = rail.mailbox.lock();
+        let make = || {
+            let memory = pool::allocate(MAILBOX_SLOTS * SLOT_BYTES, "rdma mailboxes")?;
+            memory.fill(0);
+            let local = Registrations::exact("rdma mailboxes");
+            let opening =
+                rail.open([&local, &local.remote(true)], 0, std::slice::from_ref(&memory), true)?;
+            Ok((opening, memory))
+        };
+        let made = mailbox.take().map_or_else(make, Ok::<_, Error>);
+        match made {
+            _ if rail.end.sender.failure().is_some() => Exposure::RailFailed,
+            Ok(made) => {
+                warn_staged(cause);
+                Exposure::Mailbox(mailbox.insert(made).0.keys[0])
+            }
+            Err(also) => {
+                warn_once!(
+                    "a peer cannot reach memory by rdma, even through staging: {cause}\n{also}"
+                );
+                Exposure::Nothing(cause.to_string())
+            }
+        }
+    }
+
+    /// Starts a copy between a token's tensors and a slot. `None` if the rail has failed.
+    fn relay(
+        &self,
+        (rail, slot): (u64, usize),
+        lent: Option<&Shared>,
+        extent: &Extent<'_>,
+        is_write: bool,
+    ) -> Option<Result<Stage, Refusal>> {
+        let mailbox = self.rail(rail)?.mailbox.lock().as_ref()?.1.clone();
+        let start = || {
+            let guard = lent.ok_or(Refusal::Closed)?.lock();
+            let Lending { access, memories, .. } = &guard.as_ref().ok_or(Refusal::Closed)?.lending;
+            if is_write && !access.handle().is_writable() {
+                return Err(Refusal::ReadOnly);
+            }
+            let fits =
+                extent.is_bounded() && extent.len_bytes <= SLOT_BYTES && slot < MAILBOX_SLOTS;
+            let pieces =
+                fits.then(|| extent.pieces(memories)).flatten().ok_or(Refusal::OutOfRange)?;
+            let buffer = mailbox.slice(slot * SLOT_BYTES..slot * SLOT_BYTES + extent.len_bytes);
+            let stage = Stage::over(buffer.expect("it fits"), memories, pieces);
+            Ok(if is_write { stage.scatter() } else { stage.gather() })
+        };
+        Some(start())
+    }
+}
+
+impl Rail {
+    /// The kernel pins the pages under a window for writing, which read-only ones may not allow.
+    fn uses_windows(&self, memories: &[Memory]) -> bool {
+        let is_wanted = MEMORY_WINDOWS.get().is_ok_and(|is_on| is_on != 0);
+        is_wanted
+            && self.nic.device.limits().has_windows
+            && memories.iter().all(Memory::is_writable)
+    }
+
+    /// Opens tensors to this rail, with windows on the first registrations or else by the second.
+    fn open(
+        &self,
+        [local, remote]: [&Registrations; 2],
+        first: usize,
+        memories: &[Memory],
+        is_writable: bool,
+    ) -> Result<Opening> {
+        let uses_windows = self.uses_windows(memories);
+        let registered =
+            if uses_windows { local } else { remote }.register(&self.nic, first, memories)?;
+        let (mut keys, mut windows, mut claim) = (registered.local.clone(), Vec::new(), None);
+        let tensors = keys.iter_mut().zip(memories).zip(&registered.regions);
+        let tensors: Vec<_> =
+            tensors.filter_map(|((key, it), region)| Some((key, it, region.as_ref()?))).collect();
+        if !uses_windows {
+            tensors.into_iter().for_each(|(key, _, region)| key.key = region.remote_key());
+        } else if let Some(Pair(pair)) = self.end.sender.queue() {
+            let count = tensors.len() as u64;
+            claim = Some(ledger::claim(
+                Resource::MemoryRegions,
+                &self.nic.name,
+                local.holder(),
+                count,
+            )?);
+            let rights = if is_writable { Rights::RemoteWrite } else { Rights::RemoteRead };
+            let tag = self.next_tag.fetch_add(1, Relaxed);
+            for (key, memory, region) in tensors {
+                let addresses = key.address..key.address + memory.len_bytes() as u64;
+                let window =
+                    Window::new(&pair, region, addresses, rights, tag).map_err(|cause| {
+                        self.nic.explain("make a window", Resource::MemoryRegions, &cause)
+                    })?;
+                key.key = window.key();
+                windows.push(window);
+            }
+            windows.chunks(CHAIN).for_each(|windows| self.bind(windows));
+        }
+        Ok(Opening { keys, _windows: windows, _rest: (registered, claim) })
+    }
+
+    /// Returns when the windows are open, or the rail has failed.
+    fn bind(&self, windows: &[Window]) {
+        let (sender, (done, is_done), since) =
+            (&self.end.sender, mpsc::sync_channel(1), Instant::now());
+        let post = |Pair(pair): &Pair, ids: super::poller::Ids| pair.bind(windows, |it| ids.at(it));
+        sender.errand(windows.len(), post, move || _ = done.send(()));
+        while is_done.recv_timeout(Duration::from_millis(1)).is_err() && sender.failure().is_none()
+        {
+            if since.elapsed() > BIND_PATIENCE {
+                sender.fail("a window was never bound");
+            }
+        }
+    }
+}

@@ -1,0 +1,276 @@
+//! Registering memory on a NIC, within its budgets.
+//!
+//! A registration claims translation entries, a region and locked bytes before the driver is called.
+//! None is found by address: a slab's hangs on the slab, and any other on the region whose tensor it
+//! is. Only the registering thread makes them, so none is made twice.
+
+#![allow(unsafe_code)]
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Resource as Rlimit, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+use tensorweir_memory::ledger::{self, Claim, Resource};
+use tensorweir_memory::{Bytes, Error, ErrorKind, Lock, Memory, Result, Slab};
+use tensorweir_verbs::{MemoryRegion, Rights, Source};
+
+use super::nic::Nic;
+use super::wire::Key;
+
+/// The ledger's device for what NICs have locked, which `ulimit -l` bounds for all of them together.
+pub(super) const LOCKED_ON: &str = "nics";
+/// How long a refusal stands before the registration is tried again.
+const RETRY_AFTER: Duration = Duration::from_secs(2);
+
+/// How much this process may lock, unless it may lock any amount.
+pub(super) fn lock_limit() -> Option<u64> {
+    let is_free =
+        capabilities(None).is_ok_and(|its| its.effective.contains(CapabilitySet::IPC_LOCK));
+    // Capabilities in a user namespace, whose map is not the whole range, do not lift the limit.
+    let is_real =
+        || std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|it| it.contains("4294967295"));
+    getrlimit(Rlimit::Memlock).current.filter(|_| !(is_free && is_real()))
+}
+
+/// Some tensors, as one NIC reaches them.
+pub(super) struct Keys {
+    /// With the keys for this process's requests.
+    pub(super) local: Vec<Key>,
+    /// `None` for an empty tensor.
+    pub(super) regions: Vec<Option<Arc<MemoryRegion>>>,
+}
+
+impl Keys {
+    fn new(memories: &[Memory], regions: Vec<Option<Arc<MemoryRegion>>>) -> Arc<Self> {
+        let key = |(memory, region): (&Memory, &Option<Arc<MemoryRegion>>)| Key {
+            address: memory.as_ptr() as u64,
+            key: region.as_ref().map_or(0, |it| it.local_key()),
+        };
+        Arc::new(Self { local: memories.iter().zip(&regions).map(key).collect(), regions })
+    }
+}
+
+/// What is registered: a tensor alone, or a whole slab.
+enum Pages<'a> {
+    Of(&'a Memory),
+    Slab(&'a Slab),
+}
+
+fn register(
+    nic: &Nic,
+    pages: Pages<'_>,
+    rights: Rights,
+    holder: &str,
+) -> Result<Arc<MemoryRegion>> {
+    let (start, len, backing, memory) = match pages {
+        Pages::Of(it) => (it.as_ptr() as usize, it.len_bytes(), it.page_bytes(), Some(it)),
+        Pages::Slab(it) => (it.address(), it.len_bytes(), it.page_bytes(), None),
+    };
+    let (addresses, limits) = (start as u64..(start + len) as u64, nic.device.limits());
+    let spanned = |page: u64| addresses.end.div_ceil(page) - addresses.start / page;
+    // A NIC uses one page size for a whole registration: the largest that it has and that fits.
+    let base = rustix::param::page_size() as u64;
+    let page =
+        (limits.page_sizes & (2 * backing as u64 - 1)).checked_ilog2().map_or(base, |it| 1 << it);
+    let is_on_host = memory.is_none_or(|memory| memory.device().is_host());
+    let action = format!("register {} on {} pages", Bytes(len as u64), Bytes(page));
+    ledger::set_device_limit(Resource::LockedBytes, LOCKED_ON, lock_limit());
+    let mut claims = Vec::new();
+    for (resource, device, amount) in [
+        (Resource::NicEntries, &nic.name[..], spanned(page)),
+        (Resource::MemoryRegions, &nic.name, 1),
+        (Resource::LockedBytes, LOCKED_ON, if is_on_host { spanned(base) * base } else { 0 }),
+    ] {
+        match ledger::claim(resource, device, holder, amount) {
+            Ok(claim) => claims.push(claim),
+            Err(cause) => {
+                claims.into_iter().for_each(Claim::withdraw);
+                let memlock =
+                    if device == LOCKED_ON { "; by default it is `ulimit -l`" } else { "" };
+                return Err(Error::new(
+                    cause.kind(),
+                    format_args!("cannot {action}: {cause}{memlock}"),
+                ));
+            }
+        }
+    }
+    let owner = Arc::new((memory.cloned(), claims));
+    let attempt = |source| {
+        // SAFETY: the owner holds a tensor, whose bytes any peer or device may touch while it lives.
+        // A slab's pages belong to its file, and are never anything else while the NIC pins them.
+        unsafe {
+            MemoryRegion::register(
+                &nic.device,
+                addresses.clone(),
+                source,
+                rights,
+                Box::new(owner.clone()),
+            )
+        }
+    };
+    // A GPU's pages come through a dma-buf, or else through a kernel module such as nvidia-peermem.
+    let dma_buf = memory.map_or(Ok(None), Memory::open_to_nic)?;
+    let direct =
+        dma_buf.as_ref().and_then(|it| attempt(Source::DmaBuf(it.file.as_fd(), it.offset)).ok());
+    direct.map_or_else(|| attempt(Source::Addresses), Ok).map_err(|cause| {
+        Arc::into_inner(owner).into_iter().flat_map(|(_, claims)| claims).for_each(Claim::withdraw);
+        match is_on_host {
+            true => nic.explain(&action, Resource::NicEntries, &cause),
+            false => Error::new(
+                ErrorKind::Device,
+                format_args!(
+                    "{} cannot reach GPU memory by dma-buf or nvidia-peermem: {cause}",
+                    nic.name
+                ),
+            ),
+        }
+    })
+}
+
+/// Registers exactly this memory, for as long as the result lives.
+pub(super) fn register_alone(
+    nic: &Nic,
+    memory: Memory,
+    rights: Rights,
+    holder: &str,
+) -> Result<Arc<Keys>> {
+    let region = register(nic, Pages::Of(&memory), rights, holder)?;
+    Ok(Keys::new(&[memory], vec![Some(region)]))
+}
+
+fn of_slab(nic: &Nic, memory: &Memory) -> Option<Arc<MemoryRegion>> {
+    memory.slab()?.0.tag().attached(nic.key)
+}
+
+/// The keys of pool tensors whose slabs are registered already.
+pub(super) fn known_in_pool(nic: &Nic, memories: &[Memory]) -> Option<Arc<Keys>> {
+    let region =
+        |it: &Memory| if it.len_bytes() == 0 { Some(None) } else { of_slab(nic, it).map(Some) };
+    Some(Keys::new(memories, memories.iter().map(region).collect::<Option<_>>()?))
+}
+
+/// Finds or makes a registration for each tensor: its slab's if that is wanted and fits, and else
+/// the one that `alone` gives. If one cannot be had, no new slab stays registered.
+fn register_all(
+    nic: &Nic,
+    memories: &[Memory],
+    (uses_slabs, holder): (bool, &str),
+    mut alone: impl FnMut(usize, Option<Error>) -> Result<Arc<MemoryRegion>>,
+) -> Result<Arc<Keys>> {
+    let mut tried = HashMap::new();
+    let mut region = |(index, memory): (usize, &Memory)| {
+        let Some((slab, _)) = memory.slab().filter(|_| uses_slabs) else {
+            return alone(index, None);
+        };
+        let (_, found) = tried.entry(slab.tag().id()).or_insert_with(|| {
+            let make = || register(nic, Pages::Slab(&slab), Rights::LocalWrite, holder);
+            (slab.clone(), slab.tag().attached(nic.key).map_or_else(make, Ok))
+        });
+        found.clone().or_else(|cause| alone(index, Some(cause)))
+    };
+    let regions = memories
+        .iter()
+        .enumerate()
+        .map(|it| (it.1.len_bytes() > 0).then(|| region(it)).transpose());
+    let regions = regions.collect::<Result<_>>()?;
+    for (slab, region) in tried.into_values() {
+        region.into_iter().for_each(|region| slab.tag().attach(nic.key, Box::new(region)));
+    }
+    Ok(Keys::new(memories, regions))
+}
+
+/// Registers the slabs of pool tensors that belong to no region.
+pub(super) fn register_in_pool(nic: &Nic, memories: &[Memory]) -> Result<Arc<Keys>> {
+    let not_pool = || Error::invalid("it is not pool memory");
+    register_all(nic, memories, (true, "pool"), |_, cause| Err(cause.unwrap_or_else(not_pool)))
+}
+
+#[derive(Default)]
+struct Made {
+    /// By NIC and tensor.
+    alone: HashMap<(u64, usize), Arc<MemoryRegion>>,
+    /// By NIC and tensors.
+    keys: HashMap<(u64, Range<usize>), Outcome>, }
+
+/// A refusal comes with its time.
+type Outcome = Result<Arc<Keys>, (Instant, Error)>;
+
+/// The registrations of a list of tensors, until it is closed.
+pub(crate) struct Registrations {
+    holder: Arc<str>,
+    /// Present if the registrations themselves have remote rights.
+    remote: Option<Rights>,
+    /// Whether a pool tensor shares the registration of its whole slab.
+    uses_slabs: bool,
+    made: Lock<Option<Made>>,
+}
+
+impl Registrations {
+    fn new(holder: Arc<str>, remote: Option<Rights>, uses_slabs: bool) -> Self {
+        Self { holder, remote, uses_slabs, made: Lock::new(Some(Made::default())) }
+    }
+
+    /// For this process's requests, and to open windows on.
+    pub(crate) fn local(holder: &str) -> Self {
+        Self::new(holder.into(), None, true)
+    }
+
+    /// The same for staging memory, which must fit where a slab does not.
+    pub(super) fn exact(holder: &str) -> Self {
+        Self::new(holder.into(), None, false)
+    }
+
+    /// For peers, where a NIC has no windows.
+    pub(crate) fn remote(&self, writable: bool) -> Self {
+        let rights = if writable { Rights::RemoteWrite } else { Rights::RemoteRead };
+        Self::new(self.holder.clone(), Some(rights), false)
+    }
+
+    pub(super) fn holder(&self) -> &str {
+        &self.holder
+    }
+
+    /// Lets go of them. Those that a request or a window still needs end with it.
+    pub(crate) fn close(&self) {
+        let _made = self.made.lock().take();
+    }
+
+    /// The keys of `count` tensors from `first` on, or why there are none, if that is known.
+    pub(super) fn known(&self, nic: &Nic, first: usize, count: usize) -> Option<Result<Arc<Keys>>> {
+        match self.made.lock().as_ref()?.keys.get(&(nic.key, first..first + count))? {
+            Ok(keys) => Some(Ok(keys.clone())),
+            Err((since, cause)) => (since.elapsed() < RETRY_AFTER).then(|| Err(cause.clone())),
+        }
+    }
+
+    /// The keys of `memories`, which are the tensors from `first` on. Slow.
+    pub(super) fn register(
+        &self,
+        nic: &Nic,
+        first: usize,
+        memories: &[Memory],
+    ) -> Result<Arc<Keys>> {
+        if let Some(known) = self.known(nic, first, memories.len()) {
+            return known;
+        }
+        let mut new = Vec::new();
+        let keys = register_all(nic, memories, (self.uses_slabs, &self.holder), |index, _| {
+            let (memory, key) = (&memories[index], (nic.key, first + index));
+            let known = self.made.lock().as_ref().and_then(|made| made.alone.get(&key).cloned());
+            let local = if memory.is_writable() { Rights::LocalWrite } else { Rights::LocalRead };
+            let make =
+                || register(nic, Pages::Of(memory), self.remote.unwrap_or(local), &self.holder);
+            known.map_or_else(make, Ok).inspect(|region| new.push((key, region.clone())))
+        });
+        if let Some(made) = &mut *self.made.lock() {
+            made.alone.extend(new.drain(..).filter(|_| keys.is_ok()));
+            let outcome = keys.clone().map_err(|cause| (Instant::now(), cause));
+            made.keys.insert((nic.key, first..first + memories.len()), outcome);
+        }
+        keys
+    }
+}
