@@ -2,7 +2,24 @@ import os
 
 import pytest
 
-from harness import WAYS, Child, ip
+import tensorweir as tw
+from harness import ON_RDMA, RDMA, WAYS, Child, ip
+
+
+def pytest_collection_modifyitems(config, items):
+    """Over RDMA, runs the tests that can take any way, and its own."""
+
+    def is_wanted(item):
+        way = getattr(getattr(item, "callspec", None), "params", {}).get("way")
+        if item.path.parent.name == "rdma":
+            return True
+        if item.get_closest_marker("not_on_rdma"):
+            return False
+        return way == RDMA or (way in WAYS and item.get_closest_marker("every_rdma_way"))
+
+    if ON_RDMA:
+        config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+        items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(scope="session")
@@ -18,7 +35,8 @@ def spawn(bytecode_cache):
     children = []
 
     def start(env=(), **options):
-        children.append(Child(env=bytecode_cache | dict(env), **options))
+        forks = ON_RDMA and not (env or options)
+        children.append(Child(env=bytecode_cache | dict(env), forks=forks, **options))
         return children[-1]
 
     yield start
@@ -54,7 +72,8 @@ def child(spawn):
 
 @pytest.fixture(params=WAYS, ids=lambda way: way.name)
 def way(request):
-    return request.param
+    yield request.param
+    tw.set_limit("nic_entries", None)
 
 
 @pytest.fixture

@@ -28,7 +28,11 @@ import numpy as np
 
 import tensorweir as tw
 
+ON_RDMA = os.environ.get("TEST_PATH") == "rdma"
+"""Whether the transfer tests run over RDMA, as scripts/test has them do a second time."""
 KIB, MIB = 1 << 10, 1 << 20
+BULK = MIB // 8 if ON_RDMA else MIB
+"""The unit of sizes that must take a while. An emulated NIC is hundreds of times slower."""
 PATIENCE_S = 30
 """How long anything that should happen may take on a busy machine."""
 PROMPT_S = 5
@@ -98,9 +102,33 @@ def serve(fd):
         pipe.send(reply)
 
 
+class _Fork:
+    """A child that is forked, since under emulation a new interpreter takes seconds."""
+
+    def __init__(self, pipe, ours):
+        self.pid, self.returncode = os.fork(), None
+        if self.pid == 0:
+            try:
+                os.setpgid(0, 0)
+                ours.close()
+                serve(pipe.fileno())
+            finally:
+                os._exit(0)
+        os.setpgid(self.pid, self.pid)
+
+    def wait(self, timeout=None):
+        self.returncode = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        return self.returncode
+
+
 class Child:
-    def __init__(self, prefix=(), env=(), cwd=None):
+    def __init__(self, prefix=(), env=(), cwd=None, forks=False):
         self._pipe, theirs = Pipe()
+        if forks:
+            with theirs:
+                self._process = _Fork(theirs, self._pipe)
+            self.pid = self._process.pid
+            return
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TENSORWEIR_")}
         main = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); import harness; "
         with theirs:
@@ -198,15 +226,21 @@ class Way:
     path: str
 
     def engine(self, **options):
-        return tw.Engine(**({"transports": ["tcp"]} if self.path == "tcp" else {}) | options)
+        only = {} if self.path == "shm" else {"transports": [self.path]}
+        if self == RDMA_STAGED:
+            # Enough for staging memory on huge pages, and for no tensor of 256 KiB on small ones.
+            tw.set_limit("nic_entries", 48)
+        return tw.Engine(**only | options)
 
     def place(self, data):
-        tensor = (tw.empty if self.name == "mapped" else np.empty)(data.shape, data.dtype)
+        tensor = (tw.empty if self in (MAPPED, RDMA_POOL) else np.empty)(data.shape, data.dtype)
         tensor[...] = data
         return tensor
 
 
-WAYS = MAPPED, RING, TCP = Way("mapped", "shm"), Way("ring", "shm"), Way("tcp", "tcp")
+MAPPED, RING, TCP = Way("mapped", "shm"), Way("ring", "shm"), Way("tcp", "tcp")
+RDMA, RDMA_POOL, RDMA_STAGED = (Way(name, "rdma") for name in ("plain", "pool", "staged"))
+WAYS = (RDMA, RDMA_POOL, RDMA_STAGED) if ON_RDMA else (MAPPED, RING, TCP)
 
 
 def noise(nbytes, seed=0):
@@ -235,12 +269,12 @@ def receive(engine, least):
     return notes
 
 
-BACKLOG_BYTES = 16 * MIB
+BACKLOG_BYTES = 16 * BULK
 
 
 def backlog(start, handle, local):
-    """64 GiB of transfers of BACKLOG_BYTES. They take turns, so they end together, much later."""
-    return [start(handle, local) for _ in range(4096)]
+    """Many transfers of BACKLOG_BYTES. They take turns, so they end together, much later."""
+    return [start(handle, local) for _ in range(256 if ON_RDMA else 4096)]
 
 
 def failure(transfer):
@@ -276,6 +310,11 @@ def promptly():
 def ledger(resource):
     (row,) = (row for row in tw.usage() if row.resource == resource)
     return row
+
+
+def used(resource):
+    """What this process holds of a resource, on all devices."""
+    return sum(row.used for row in tw.usage() if row.resource == resource)
 
 
 def held(holder):
@@ -321,3 +360,26 @@ def spare_descriptors(count):
 
 def ip(command):
     subprocess.run(["ip", *command.split()], check=True)
+
+
+def sent_bytes(nic):
+    """What a Soft-RoCE device has put on its link."""
+    return int(Path(f"/sys/class/net/eth{nic}/statistics/tx_bytes").read_text())
+
+
+def mend(nic):
+    """Brings a Soft-RoCE device's link up, unless it is."""
+    state = Path(f"/sys/class/infiniband/rxe{nic}/ports/1/state")
+    if "ACTIVE" not in state.read_text():
+        ip(f"link set eth{nic} up")
+        eventually(lambda: "ACTIVE" in state.read_text())
+
+
+def verbs_objects(pid):
+    """What the kernel counts for a process."""
+
+    def count(kind):
+        listing = subprocess.check_output(["rdma", "resource", "show", kind], text=True)
+        return listing.count(f" pid {pid} ")
+
+    return {kind: count(kind) for kind in ("qp", "cq", "mr")}

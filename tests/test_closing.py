@@ -8,8 +8,8 @@ import pytest
 import tensorweir as tw
 from harness import (
     BACKLOG_BYTES,
+    BULK,
     MAPPED,
-    MIB,
     PATIENCE_S,
     RING,
     TCP,
@@ -54,6 +54,7 @@ def read_until_refused(handle):
 
 
 @each_closable
+@pytest.mark.every_rdma_way
 def test_no_write_lands_after_close(engine, caller, way, closed):
     for _ in range(3):
         tensor = way.place(filled(BACKLOG_BYTES))
@@ -67,6 +68,7 @@ def test_no_write_lands_after_close(engine, caller, way, closed):
         assert (tensor == NEW).all()
 
 
+@pytest.mark.every_rdma_way
 def test_no_write_lands_after_the_engine_closes(engine, caller, way):
     tensor = way.place(filled(BACKLOG_BYTES))
     caller(start_writes, engine.register(tensor, writable=True).handle)
@@ -81,7 +83,7 @@ def test_no_write_lands_after_the_engine_closes(engine, caller, way):
 @pytest.mark.parametrize("stopped", [False, True], ids=["running", "stopped"])
 def test_no_read_succeeds_with_bytes_from_after_close(engine, caller, way, closed, stopped):
     for delay_ms in range(12):
-        tensor = way.place(filled(4 * MIB, OLD))
+        tensor = way.place(filled(4 * BULK, OLD))
         region = engine.register(tensor)
         access = region if closed == "region" else region.grant()
         caller.start(read_until_refused, access.handle)
@@ -99,6 +101,7 @@ def test_no_read_succeeds_with_bytes_from_after_close(engine, caller, way, close
 
 
 @pytest.mark.parametrize("verb", ["read", "write"])
+@pytest.mark.every_rdma_way
 def test_closing_a_grant_aborts_its_transfers_and_no_others(engine, owner, verb):
     owner.share(filled(BACKLOG_BYTES, OLD))
     other, handle, local = owner.grant(), owner.grant(writable=True), filled(BACKLOG_BYTES)
@@ -130,8 +133,9 @@ def assert_cancelled_half_way_thrice(attempt):
         assert any(isinstance(attempt(), tw.CancelledError) for _ in range(50))
 
 
+@pytest.mark.every_rdma_way
 def test_a_cancelled_read_touches_its_destination_no_more(engine, owner):
-    handle, local = owner.share(filled(64 * MIB, OLD)), filled(64 * MIB, NEW)
+    handle, local = owner.share(filled(64 * BULK, OLD)), filled(64 * BULK, NEW)
 
     def attempt():
         transfer = engine.read(handle, local)
@@ -146,12 +150,13 @@ def test_a_cancelled_read_touches_its_destination_no_more(engine, owner):
     assert_cancelled_half_way_thrice(attempt)
 
 
+@pytest.mark.every_rdma_way
 def test_a_cancelled_write_neither_reads_its_source_nor_lands_any_more(engine, caller, way):
-    tensor = way.place(filled(64 * MIB))
+    tensor = way.place(filled(64 * BULK))
     handle = engine.register(tensor, writable=True).handle
 
     def start():
-        here.source = filled(64 * MIB, OLD)
+        here.source = filled(64 * BULK, OLD)
         here.transfer = here.engine.write(handle, here.source, notify=b"done")
 
     def attempt():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorweir as tw
-from harness import MIB, PATIENCE_S, failure, failures, filled, here, promptly, read
+from harness import BULK, MIB, PATIENCE_S, failure, failures, filled, here, promptly, read
 
 MAX_NOTIFICATION_BYTES, MAX_QUEUED, MAX_QUEUED_BYTES = MIB, 262_144, 64 * MIB
 
@@ -14,10 +14,10 @@ def test_a_write_is_notified_once_and_only_after_its_bytes(engine, owner):
         (note,) = here.engine.notifications(PATIENCE_S)
         return note.payload, set(here.tensor[::-4093].tolist())
 
-    handle = owner.share(filled(16 * MIB))
+    handle = owner.share(filled(16 * BULK))
     for value in range(1, 21):
         owner.start(look)
-        engine.write(handle, filled(16 * MIB, value), notify=bytes([value])).wait()
+        engine.write(handle, filled(16 * BULK, value), notify=bytes([value])).wait()
         assert owner.result() == (bytes([value]), {value})
     assert owner(lambda: here.engine.notifications(0.1)) == []
 
@@ -28,7 +28,7 @@ def test_an_owner_may_refill_its_tensor_once_a_read_is_notified(engine, owner):
         here.tensor[::-4093] = 0
         here.tensor[:] = note.payload[0] + 1
 
-    handle, local = owner.share(filled(16 * MIB, 1)), filled(16 * MIB)
+    handle, local = owner.share(filled(16 * BULK, 1)), filled(16 * BULK)
     for value in range(1, 21):
         owner.start(refill)
         engine.read(handle, local, notify=bytes([value])).wait()
@@ -87,6 +87,7 @@ def test_a_notification_beyond_the_size_limit_is_refused_before_any_byte_moves(e
     [(MAX_QUEUED, 1), (MAX_QUEUED_BYTES // MIB, MIB)],
     ids=["by count", "by bytes"],
 )
+@pytest.mark.not_on_rdma(reason="notifications take the same connection as over tcp")
 def test_a_full_queue_refuses_notifications_until_it_is_emptied(engine, owner, count, nbytes):
     handle, payload = owner.share(filled(8, 1)), bytes(nbytes)
     for _ in range(64):

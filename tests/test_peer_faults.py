@@ -43,6 +43,7 @@ def start_backlog(verb, handle):
 
 @each_verb
 @with_and_without_children
+@pytest.mark.every_rdma_way
 def test_a_killed_owner_fails_its_transfers_and_no_others(engine, owner, spawn, way, verb, forks):
     other = spawn().open_engine(way).share(filled(BACKLOG_BYTES, 1))
     handle, local = owner.share(filled(BACKLOG_BYTES)), filled(BACKLOG_BYTES)

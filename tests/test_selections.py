@@ -10,6 +10,7 @@ import tensorweir as tw
 from harness import KIB, MIB, filled, noise
 
 
+@pytest.mark.every_rdma_way
 def test_blocks_move_by_index_in_each_tensor_of_a_list(engine, owner):
     random = np.random.default_rng(0)
     for size, count in [(1, 5000), (100, 7), (512, 5000), (16 * KIB, 300), (MIB + 1, 3)]:
@@ -39,6 +40,7 @@ def test_a_hundred_thousand_blocks_over_160_tensors_arrive(engine, owner):
     assert np.array_equal(local, cache[:, chosen])
 
 
+@pytest.mark.every_rdma_way
 def test_a_stride_and_an_offset_move_one_head_of_each_block(engine, owner):
     theirs, ours = noise(10 * 8 * KIB).reshape(10, 8, KIB), filled(6 * 2 * KIB).reshape(6, 2, KIB)
     remote, local, handle = [9, 0, 4], [1, 5, 2], owner.share(theirs)
@@ -54,6 +56,7 @@ def test_a_stride_and_an_offset_move_one_head_of_each_block(engine, owner):
     assert_array_equal(owner.contents(), theirs)
 
 
+@pytest.mark.every_rdma_way
 def test_spans_move_ranges_of_any_length(engine, owner):
     random = np.random.default_rng(0)
     lengths = np.array([*random.integers(0, 300, 5000), 0, 3 * MIB + 1])

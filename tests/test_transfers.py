@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import tensorweir as tw
 from harness import (
+    BULK,
     KIB,
     MAPPED,
     MIB,
@@ -27,8 +28,9 @@ from harness import (
 )
 
 
+@pytest.mark.every_rdma_way
 def test_reads_and_writes_of_any_size_move_every_byte_and_no_other(engine, owner, way):
-    for nbytes in [1, 63, 4 * KIB, 256 * KIB + 1, MIB - 1, 3 * MIB + 5, 40 * MIB + 7]:
+    for nbytes in [1, 63, 4 * KIB, 256 * KIB + 1, MIB - 1, 3 * MIB + 5, 40 * BULK + 7]:
         theirs, ours = noise(nbytes, 1), noise(nbytes, 2)
         handle, padded = owner.share(theirs), filled(nbytes + 6)
         transfer = engine.read(handle, padded[3:-3])
@@ -50,6 +52,7 @@ def test_a_handle_describes_its_tensor_and_travels_as_bytes_or_pickle(engine, ow
         assert_array_equal(read(engine, copy), data)
 
 
+@pytest.mark.every_rdma_way
 def test_a_list_moves_whole_or_one_tensor_at_a_time(engine, owner):
     layers = [np.arange(6.0).reshape(2, 3), noise(2 * MIB), filled(0), np.array(7, "int16")]
     handle, local = owner.share(layers), [np.zeros_like(layer) for layer in layers]
@@ -67,6 +70,7 @@ def test_a_list_moves_whole_or_one_tensor_at_a_time(engine, owner):
     np.testing.assert_equal(owner.contents(), [*layers[:3], 9])
 
 
+@pytest.mark.every_rdma_way
 def test_a_region_can_be_the_local_side(engine, owner, way):
     data = [noise(KIB, 1), noise(MIB, 2)]
     source, target = owner.share(data), owner.share([filled(KIB), filled(MIB)])

@@ -113,7 +113,7 @@ fn selections() -> Vec<(Selection, Vec<[u64; 3]>)> {
 fn bytes_arrive_between_any_two_places_on_every_path() {
     use Place::{Device as Gpu, Plain, Pool};
     type Case = (&'static [Path], &'static [Place], &'static [Place], Path);
-let cases: [Case; 11] = [
+    let cases: [Case; 11] = [
         (Path::ALL, &[Gpu, Gpu], &[Gpu, Gpu], Path::CudaIpc),
         (Path::ALL, &[Gpu], &[Pool], Path::CudaIpc),
         (Path::ALL, &[Gpu, Pool], &[Pool, Gpu], Path::CudaIpc),

@@ -203,7 +203,7 @@ impl Engine {
         Ok(Self { running: ForkGuard::new(running), origin })
     }
 
-    fn core(&self) -> Result<&Arc<Core>> {
+    pub(crate) fn core(&self) -> Result<&Arc<Core>> {
         self.running.get().map(|running| &running.core).ok_or_else(forked)
     }
 

@@ -35,6 +35,9 @@ pub use inbox::Notification;
 #[doc(hidden)]
 pub use mapped::View;
 pub use plan::{Blocks, Op, Selection, Spans};
+#[cfg(feature = "overhead")]
+#[doc(hidden)]
+pub use rdma::overhead;
 pub use region::{Grant, Region, RegionOptions};
 pub use tensor::{DType, Tensor, Tensors};
 pub use transfer::{Path, Transfer};

@@ -74,7 +74,7 @@ pub(crate) struct Link {
     trusted: AtomicBool,
     /// Why it closed.
     closed: OnceLock<Error>,
-    opened: Arc<OpenedHandles>,
+    pub(crate) opened: Arc<OpenedHandles>,
     by_host: Arc<ByHost>,
     by_device: Arc<ByDevice>,
     lanes: Lanes,

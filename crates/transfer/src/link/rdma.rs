@@ -18,7 +18,7 @@ pub(super) enum Role {
 
 impl Link {
     /// The client that takes this link's legs, if both engines may have NICs and share no memory.
-    pub(super) fn rdma_client(&self, handle: &Handle) -> Option<&Arc<Client>> {
+    pub(crate) fn rdma_client(&self, handle: &Handle) -> Option<&Arc<Client>> {
         if !(self.core.origin.rdma && handle.origin().rdma) || self.is_extra_lane() {
             return None;
         }

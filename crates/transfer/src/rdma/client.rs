@@ -35,14 +35,14 @@ const STRIPE_FROM_BYTES: u64 = 2 << 20;
 
 /// What the owner has said of one handle, for each rail by its position.
 #[derive(Default)]
-pub(crate) struct Exposures(Lock<HashMap<usize, Exposed>>);
+pub(crate) struct Exposures(pub(super) Lock<HashMap<usize, Exposed>>);
 
 #[derive(Clone)]
-struct Exposed {
+pub(super) struct Exposed {
     rail: u64,
     /// How many rails had been fenced. The next may free the mailbox, so a refusal is asked again.
     fences: u64,
-    remote: Result<Remote>,
+    pub(super) remote: Result<Remote>,
 }
 
 /// A leg, and what has been found of its own tensors on each NIC.

@@ -194,7 +194,8 @@ struct Made {
     /// By NIC and tensor.
     alone: HashMap<(u64, usize), Arc<MemoryRegion>>,
     /// By NIC and tensors.
-    keys: HashMap<(u64, Range<usize>), Outcome>, }
+    keys: HashMap<(u64, Range<usize>), Outcome>,
+}
 
 /// A refusal comes with its time.
 type Outcome = Result<Arc<Keys>, (Instant, Error)>;
