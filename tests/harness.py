@@ -380,6 +380,6 @@ def verbs_objects(pid):
 
     def count(kind):
         listing = subprocess.check_output(["rdma", "resource", "show", kind], text=True)
-        return listing.count(f" pid {pid} ")
+        return sum(listing.count(f" pid {thread} ") for thread in os.listdir(f"/proc/{pid}/task"))
 
     return {kind: count(kind) for kind in ("qp", "cq", "mr")}

@@ -208,6 +208,19 @@ def test_a_write_waits_for_a_source_that_is_still_being_computed(owner, engine, 
     assert (contents(owner)[0] == 7).all()
 
 
+@pytest.mark.parametrize("empty", [torch.empty, tw.torch.empty], ids=["torch", "pool"])
+def test_a_write_waits_for_a_copy_into_its_pinned_source(owner, engine, empty):
+    handle, source = (
+        share(owner, ["cuda"], noise(LEN)),
+        empty(LEN, dtype=torch.uint8, pin_memory=True),
+    )
+    sevens = place("cuda", np.full(LEN, 7, np.uint8))
+    engine.write(handle, [source.fill_(1)]).wait(PATIENCE_S)
+    busy(0.1)
+    engine.write(handle, [source.copy_(sevens, non_blocking=True)]).wait(PATIENCE_S)
+    assert (contents(owner)[0] == 7).all()
+
+
 def test_a_read_waits_for_kernels_that_still_use_its_destination(owner, engine):
     handle, target = share(owner, ["cuda"], noise(LEN)), place("cuda", noise(LEN, 1))
     engine.read(handle, [target]).wait(PATIENCE_S)
@@ -277,6 +290,35 @@ def test_an_owner_gets_its_memory_back_from_peers_when_its_region_closes(owner):
         before = torch.cuda.mem_get_info()[0]
         owner(lambda: (here.region.close(), torch.cuda.empty_cache()))
         eventually(lambda: torch.cuda.mem_get_info()[0] > before + (2 << 30))
+
+
+def test_an_owner_that_frees_and_registers_again_is_mapped_again(owner):
+    def again(value):
+        hasattr(here, "region") and here.region.close()
+        torch.cuda.empty_cache()
+        here.region = here.engine.register(torch.full((64 * MIB,), value, device="cuda"))
+        return here.region.handle
+
+    target = torch.zeros(64 * MIB, dtype=torch.int64, device="cuda")
+    with tw.Engine(transports=["cuda-ipc"]) as engine:
+        for value in range(20):
+            engine.read(owner(again, value), target).wait(PATIENCE_S)
+            assert (target == value).all()
+
+
+def test_unmapping_a_peer_behind_a_slow_kernel_holds_up_no_transfer(owner):
+    target, source = place("cuda", noise(LEN)), place("cuda", noise(LEN))
+    with tw.Engine() as engine, engine.register([source]) as own:
+        for handle in own.handle, share(owner, ["cuda"], noise(LEN)):
+            engine.read(handle, [target]).wait(PATIENCE_S)
+        side = torch.cuda.Stream()
+        busy(1)
+        owner(lambda: here.region.close())
+        time.sleep(0.1)
+        with torch.cuda.stream(side):
+            engine.read(own.handle, [target]).wait(PATIENCE_S)
+        assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()
 
 
 def test_expandable_segments_are_staged_with_a_warning(children):

@@ -48,13 +48,8 @@ def touch(engine, handle):
         assert np.array_equal(local, noise(KIB))
 
 
-def entries(child, holder):
-    def run():
-        return sum(
-            row.holders.get(holder, 0) for row in tw.usage() if row.resource == "nic_entries"
-        )
-
-    return child(run)
+def entries(child, holder, kind="nic_entries"):
+    return child(lambda: sum(r.holders.get(holder, 0) for r in tw.usage() if r.resource == kind))
 
 
 @pytest.fixture
@@ -152,9 +147,10 @@ def test_plain_memory_is_counted_by_its_pages_and_given_back_on_close(spawn, eng
         return here.region.handle
 
     engine.connect(owner(run))
-    assert (entries(owner, "plain"), owner(used, "locked_bytes")) == (256, MIB)
+    assert (entries(owner, "plain"), entries(owner, "plain", "locked_bytes")) == (256, MIB)
     owner(lambda: here.region.close())
-    assert [owner(used, it) for it in ("nic_entries", "memory_regions", "locked_bytes")] == [0] * 3
+    for kind in "nic_entries", "memory_regions", "locked_bytes":
+        assert entries(owner, "plain", kind) == 0
 
 
 def test_without_windows_peers_share_one_registration_for_each_grant(spawn, engine):

@@ -91,17 +91,16 @@ def test_ends_with_different_mtus_use_the_smaller(owner):
 
 
 def test_ipv6_is_used_where_it_is_all_that_both_ends_have(spawn):
+    # One guest routes IPv6 between two of its own links past them, so both ends take one NIC.
     ip("address delete 198.51.100.1/24 dev eth0")
-    for number in 0, 2:
-        ip(f"address add 2001:db8::{number + 1}/64 dev eth{number} nodad")
+    ip("address add 2001:db8::1/64 dev eth0 nodad")
     try:
-        handle = spawn().open_engine(RDMA, nics=["rxe2"]).share(noise(MIB))
+        handle = spawn().open_engine(RDMA, nics=["rxe0"]).share(noise(MIB))
         with tw.Engine(nics=["rxe0"], **ONLY) as engine:
             assert np.array_equal(read(engine, handle), noise(MIB))
     finally:
         ip("address add 198.51.100.1/24 dev eth0")
-        for number in 0, 2:
-            ip(f"address delete 2001:db8::{number + 1}/64 dev eth{number}")
+        ip("address delete 2001:db8::1/64 dev eth0")
 
 
 def read_once(handle, **settings):
@@ -135,7 +134,7 @@ def test_packets_carry_the_traffic_class_that_was_set(owner, child):
         (
             {},
             {"limit_completion_queues": 0},
-            "at the other end, cannot take 1 of completion_queues",
+            "at the other end, cannot take 1 of completion",
         ),
         ({"gid_index": 200}, {}, "rxe0 has no GID"),
     ],

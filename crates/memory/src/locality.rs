@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use crate::{Memory, system};
 
@@ -12,21 +12,24 @@ pub struct Locality {
     /// Its NUMA node.
     pub node: Option<u64>,
     /// A PCI device's folder in sysfs, which names every bridge above it.
-    pub bus: Option<PathBuf>,
+    pub bus: Option<String>,
 }
 
 impl Locality {
     /// Of the device with this folder in sysfs.
     pub fn of_device(folder: &Path) -> Self {
         let node = folder.join("numa_node").to_str().and_then(system::read_number);
-        Self { node, bus: folder.canonicalize().ok() }
+        Self {
+            node,
+            bus: folder.canonicalize().ok().map(|path| path.to_string_lossy().into_owned()),
+        }
     }
 
     /// Larger for places that are nearer: by NUMA node, and then by the bridges that they share.
     pub fn nearness(&self, other: &Self) -> (bool, usize) {
         let is_apart = self.node.zip(other.node).is_some_and(|(own, its)| own != its);
         let shared = self.bus.as_ref().zip(other.bus.as_ref()).map(|(own, its)| {
-            own.components().zip(its.components()).take_while(|(own, its)| own == its).count()
+            own.split('/').zip(its.split('/')).take_while(|(own, its)| own == its).count()
         });
         (!is_apart, shared.unwrap_or(0))
     }

@@ -227,7 +227,7 @@ pub fn trim() {
     let resizing = pool().resizing.lock();
     pool().release(|shelf| shelf.empty_since.is_some());
     drop(resizing);
-    reaper::settle();
+    reaper::settle(None);
 }
 
 /// Frees memory that turned out to be of no use, and its slab too if that is then empty.

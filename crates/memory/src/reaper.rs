@@ -7,6 +7,8 @@ use std::collections::VecDeque;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
+use std::time::Duration;
+
 use crate::fork::{ForkGuard, PerProcess};
 use crate::wait::{Deadline, Signal};
 use crate::{Lock, Result, workers};
@@ -50,14 +52,12 @@ pub(crate) fn dispose(value: impl Send + 'static) {
     reaper.signal.notify_all();
 }
 
-/// Waits until all that was disposed of is gone. A runtime thread does not wait.
-pub(crate) fn settle() {
+/// Waits until all that was disposed of is gone, or the time is up. The caller must hold no lock.
+pub(crate) fn settle(patience: Option<Duration>) {
     let reaper = reaper();
     let given = reaper.given.load(Acquire);
-    if !workers::is_runtime_thread() {
-        let is_done = || reaper.dropped.load(Acquire) >= given;
-        let _ = reaper.signal.sleep(&mut Deadline::after(None), is_done);
-    }
+    let is_done = || reaper.dropped.load(Acquire) >= given;
+    let _ = reaper.signal.sleep(&mut Deadline::after(patience), is_done);
 }
 
 /// A value that is slow to drop. A program's thread drops it in place, so that its memory is free

@@ -35,16 +35,10 @@ pub(crate) fn size(what: &str, value: &Bound<'_, PyAny>) -> PyResult<u64> {
 /// A name such as "cuda:1", or a torch.device. Plain "cuda" is torch's current GPU, if it has one.
 pub(crate) fn device(value: &Bound<'_, PyAny>) -> PyResult<tensorweir::Device> {
     let (py, name) = (value.py(), value.str()?);
-    let (name, torch) = (name.to_str()?, py.import("sys")?.getattr("modules")?.get_item("torch"));
-    match (name.parse().or_raise(py)?, torch) {
-        (tensorweir::Device::Cuda(_), Ok(torch)) if !name.contains(':') => {
-            let cuda = torch.getattr("cuda")?;
-            let is_started = cuda.call_method0("is_initialized")?.is_truthy()?;
-            let current = is_started.then(|| cuda.call_method0("current_device")?.extract());
-            Ok(tensorweir::Device::Cuda(current.unwrap_or(Ok(0))?))
-        }
-        (device, _) => Ok(device),
-    }
+    let name = name.to_str()?;
+    let named: tensorweir::Device = name.parse().or_raise(py)?;
+    let is_current = !(named.is_host() || name.contains(':'));
+    Ok(if is_current { crate::device::torch_device(py)? } else { None }.unwrap_or(named))
 }
 
 /// A list of the names of paths.

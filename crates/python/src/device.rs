@@ -1,5 +1,6 @@
 //! The streams on which a program has queued its own work.
 
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use tensorweir::{Device, Event, Stream};
@@ -24,6 +25,25 @@ pub(crate) fn torch_stream(py: Python<'_>, device: Device) -> PyResult<Stream> {
     borrow(py, device, current.call1((ordinal,))?.extract()?)
 }
 
+/// torch calls AMD's GPUs cuda too.
+pub(crate) fn is_rocm(py: Python<'_>) -> PyResult<bool> {
+    static HIP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    Ok(!HIP.import(py, "torch.version", "hip")?.is_none())
+}
+
+/// torch's current GPU, if torch has been imported and has started CUDA.
+pub(crate) fn torch_device(py: Python<'_>) -> PyResult<Option<Device>> {
+    static CUDA: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    if CUDA.get(py).is_none() && !py.import("sys")?.getattr("modules")?.contains("torch")? {
+        return Ok(None);
+    }
+    let cuda = CUDA.import(py, "torch", "cuda")?;
+    if !cuda.call_method0(intern!(py, "is_initialized"))?.is_truthy()? || is_rocm(py)? {
+        return Ok(None);
+    }
+    Ok(Some(Device::Cuda(cuda.call_method0(intern!(py, "current_device"))?.extract()?)))
+}
+
 /// Whose stream a tensor's contents wait for.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Producer {
@@ -39,6 +59,10 @@ impl Producer {
             Self::Torch(device) => torch_stream(py, device)?,
             Self::Other(device) => borrow(py, device, DEFAULT_STREAM)?,
         };
+        let device = stream.device();
+        if !device.is_warm() {
+            py.detach(|| device.warm_up()).or_raise(py)?;
+        }
         stream.record_if_busy().or_raise(py)
     }
 }

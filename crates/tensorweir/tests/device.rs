@@ -79,10 +79,17 @@ impl Setup {
     }
 }
 
+/// With `TEST_PATH=rdma`, on a NIC that reaches the device and on one that does not.
 fn on_every_path(test: impl Fn(&Setup, Path)) {
-    for path in [Path::CudaIpc, Path::Shm, Path::Tcp] {
-        println!("over {path}");
-        test(&Setup::new(&[path]), path);
+    let usual = [Path::CudaIpc, Path::Shm, Path::Tcp].map(|path| (path, false));
+    let on_rdma = std::env::var_os("TEST_PATH").is_some_and(|path| path == "rdma");
+    for &(path, is_hidden) in
+        if on_rdma { &[(Path::Rdma, false), (Path::Rdma, true)] } else { &usual[..] }
+    {
+        println!("over {path}, with memory that cannot be shared: {is_hidden}");
+        let setup = Setup::new(&[path]);
+        simulated::change(setup.device, |it| it.refuses_exports = is_hidden);
+        test(&setup, path);
     }
 }
 
@@ -156,6 +163,27 @@ fn bytes_arrive_between_any_two_places_on_every_path() {
 }
 
 #[test]
+fn a_region_on_a_device_reads_and_writes_scattered_blocks_on_every_path() {
+    on_every_path(|setup, path| {
+        let [theirs, ours] =
+            [noise(1 << 20, 1), vec![0; 1 << 20]].map(|bytes| setup.on_device(&bytes));
+        let remote = setup.owner.register(&theirs, RegionOptions::writable("theirs")).unwrap();
+        let local = setup.caller.register(&ours, RegionOptions::read_only("ours")).unwrap();
+        let backwards =
+            Blocks::new(4096, Vec::from_iter(0..256), Vec::from_iter((0..256).rev())).unwrap();
+        for op in [
+            Op::read(remote.handle(), &local).select(backwards),
+            Op::write(remote.handle(), &local),
+        ] {
+            let transfer = setup.caller.submit([op], None).unwrap();
+            transfer.wait_timeout(PATIENCE).unwrap();
+            assert_eq!(transfer.paths(), [path]);
+        }
+        assert!(contents(&theirs).chunks(4096).eq(noise(1 << 20, 1).rchunks(4096)));
+    });
+}
+
+#[test]
 fn a_whole_scattered_plan_is_one_kernel() {
     let setup = Setup::new(Path::ALL);
     let layers = || (0..16).map(|_| setup.on_device(&[1; 1 << 20])).collect::<Vec<_>>();
@@ -225,6 +253,26 @@ fn peers_wait_for_the_kernels_before_a_register_or_grant_and_for_no_others() {
     });
 }
 
+#[test]
+fn a_kernel_that_outlasts_the_timeout_fails_only_the_transfers_that_wait_for_it() {
+    let setup = Setup::new(Path::ALL);
+    let options = EngineOptions { timeout: Duration::from_secs(2), ..EngineOptions::default() };
+    let (caller, [late, into]) =
+        (Engine::with_options(options).unwrap(), [0, 1].map(|it| setup.on_device(&[it; 64])));
+    let (release, computed) = setup.slow_fill(&late, 2);
+    let region = setup
+        .owner
+        .register(Tensors::from(late).after(computed), RegionOptions::read_only("test"))
+        .unwrap();
+    let waiting = caller.read(region.handle(), &into).unwrap();
+    caller.notify(region.handle(), b"not held up").unwrap().wait_timeout(PATIENCE).unwrap();
+    assert!(waiting.wait().unwrap_err().to_string().contains("GPU work"));
+    assert!(caller.lost_peers(A_WHILE).unwrap().is_empty());
+    drop(release);
+    caller.read(region.handle(), &into).unwrap().wait().unwrap();
+    assert_eq!(contents(&into), [2; 64]);
+}
+
 /// Ends a stream of transfers in mid-flight, wipes their destination, and sees that it stays so.
 fn nothing_lands_after(is_read: bool, end: impl Fn(&Setup, &tensorweir::Region, &[Transfer])) {
     on_every_path(|setup, _| {
@@ -273,8 +321,8 @@ fn a_device_that_fails_at_either_end_fails_the_transfer_and_nothing_else() {
         let (of_bad, of_good) = (register(&bad).unwrap(), register(&good).unwrap());
         simulated::change(broken, |it| it.has_failed = true);
         let other = setup.on_device(&[3; 64]);
-        // Through a mapping, the owner's device takes no part.
-        let owners = (path != Path::CudaIpc).then_some((of_bad.handle(), &other));
+        // Through a mapping or a NIC, the owner's device takes no part.
+        let owners = matches!(path, Path::Shm | Path::Tcp).then_some((of_bad.handle(), &other));
         for (handle, local) in owners.into_iter().chain([(of_good.handle(), &bad)]) {
             assert_eq!(failure(&setup.caller.read(handle, local).unwrap()), ErrorKind::Device);
             assert_eq!(failure(&setup.caller.write(handle, local).unwrap()), ErrorKind::Device);

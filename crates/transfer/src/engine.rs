@@ -296,6 +296,7 @@ impl Engine {
 
     fn start(&self, plan: Plan, note: Option<Note>) -> Result<Transfer> {
         let core = self.core()?;
+        plan.segments.iter().filter_map(|segment| segment.device).try_for_each(Device::warm_up)?;
         let starting = Flight::new(plan, note, &core.load)?;
         let flight = starting.flight.clone();
         let segments = || flight.legs().filter_map(|leg| Some((leg.segment()?, leg)));

@@ -23,6 +23,7 @@ mod rdma;
 mod reactor;
 mod region;
 mod staging;
+mod tasks;
 mod tensor;
 mod transfer;
 

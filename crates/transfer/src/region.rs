@@ -161,6 +161,7 @@ impl Region {
         for device in tensors.memories.iter().map(Memory::device).filter(|it| !it.is_host()) {
             devices.extend((!devices.contains(&device)).then_some(device));
         }
+        devices.iter().try_for_each(|device| device.warm_up())?;
         let is_shared = !devices.is_empty() && registry.paths.contains(&Path::CudaIpc);
         let memories =
             if is_shared { exported(&tensors.memories) } else { tensors.memories.clone() };

@@ -56,8 +56,8 @@ impl Channel {
         never_block(std::os::fd::AsRawFd::as_raw_fd(&channel.as_fd())).map(|()| channel)
     }
 
-    /// Takes every event, so that it is not readable any more.
-    pub fn clear(&self) {
+    /// Takes every event, so that it is not readable any more. Fails once the device has been removed.
+    pub fn clear(&self) -> io::Result<()> {
         let (library, mut queue, mut id) = (loaded(), ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is live, and a queue is not destroyed before its event is acknowledged.
         unsafe {
@@ -65,6 +65,8 @@ impl Channel {
                 (library.ibv_ack_cq_events)(queue, 1);
             }
         }
+        let cause = io::Error::last_os_error();
+        if cause.raw_os_error() == Some(libc::EIO) { Err(cause) } else { Ok(()) }
     }
 }
 

@@ -115,6 +115,16 @@ impl Drop for Context {
     }
 }
 
+/// Some drivers claim windows that their provider cannot make.
+fn can_make_window(domain: &Raw<ibv_pd>) -> bool {
+    // SAFETY: the domain and its context are live, and the window is freed once.
+    unsafe {
+        let calls = &(*(*domain.get()).context).ops;
+        let Some((make, free)) = calls.alloc_mw.zip(calls.dealloc_mw) else { return false };
+        Raw::new(make(domain.get(), IBV_MW_TYPE_2)).is_ok_and(|window| free(window.get()) == 0)
+    }
+}
+
 /// An open device.
 pub struct Device {
     pub(crate) domain: Raw<ibv_pd>,
@@ -155,7 +165,7 @@ impl Device {
             region_bytes: found.max_mr_size,
             page_sizes: found.page_size_cap,
             reads: found.max_qp_rd_atom.min(found.max_qp_init_rd_atom).clamp(1, 128) as u8,
-            has_windows: found.device_cap_flags & windows != 0 && found.max_mw > 0,
+            has_windows: found.device_cap_flags & windows != 0 && can_make_window(&domain),
         };
         Ok(Arc::new(Self { domain, context, limits, sysfs }))
     }
@@ -177,6 +187,19 @@ impl Device {
     /// Its folder in sysfs.
     pub fn sysfs(&self) -> &std::path::Path {
         &self.sysfs
+    }
+
+    /// The descriptor whose closing destroys all that was made on it.
+    pub fn command_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open as long as the context.
+        unsafe { BorrowedFd::borrow_raw((*self.context()).cmd_fd) }
+    }
+
+    /// Whether private memory stays where the NIC has it when the process forks. On an old kernel the
+    /// parent's next store would move it to another page.
+    pub fn survives_fork(&self) -> bool {
+        // SAFETY: the call takes no arguments. Any answer but 0 is a way of being safe.
+        loaded().ibv_is_fork_initialized.is_some_and(|ask| unsafe { ask() } != 0)
     }
 
     /// Asks about a port.

@@ -15,6 +15,7 @@ macro_rules! library {
         pub(crate) struct Library {
             $(pub(crate) $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
             pub(crate) ibv_reg_dmabuf_mr: Option<RegisterDmaBuf>,
+            pub(crate) ibv_is_fork_initialized: Option<unsafe extern "C" fn() -> c_uint>,
         }
 
         impl Library {
@@ -27,6 +28,7 @@ macro_rules! library {
                         $($name: symbol(handle, concat!(stringify!($name), "\0"), $version)
                             .ok_or(concat!("libibverbs lacks ", stringify!($name), "; it needs rdma-core 32"))?,)*
                         ibv_reg_dmabuf_mr: symbol(handle, "ibv_reg_dmabuf_mr\0", c"IBVERBS_1.12"),
+                        ibv_is_fork_initialized: symbol(handle, "ibv_is_fork_initialized\0", c"IBVERBS_1.13"),
                     })
                 }
             }

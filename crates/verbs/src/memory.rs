@@ -63,7 +63,10 @@ impl MemoryRegion {
         owner: Box<dyn Send + Sync>,
     ) -> io::Result<Arc<Self>> {
         let local = match rights {
-            Rights::LocalWrite if device.limits().has_windows => {
+            // The kernel refuses this flag on a dma-buf.
+            Rights::LocalWrite
+                if device.limits().has_windows && matches!(source, Source::Addresses) =>
+            {
                 IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND
             }
             Rights::LocalWrite | Rights::RemoteWrite => IBV_ACCESS_LOCAL_WRITE,
@@ -122,6 +125,9 @@ pub struct Window {
 }
 
 impl Window {
+    /// The longest window that every device can bind.
+    pub const MAX_BYTES: usize = 1 << 31;
+
     /// A window that is not yet open. `tag` becomes part of its key, which the device would otherwise
     /// soon use again.
     pub fn new(

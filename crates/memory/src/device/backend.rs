@@ -61,6 +61,11 @@ pub(crate) trait Backend: Send + Sync {
     /// Readies device memory for a NIC to reach, and gives a dma-buf of its pages if there can be one.
     fn open_to_nic(&self, memory: &Memory) -> Result<Option<DmaBuf>>;
 
+    /// Whether a kernel can be launched without a wait. With `load`, makes it so.
+    fn has_loaded(&self, _kernel: &'static Kernel, _load: bool) -> Result<bool> {
+        Ok(true)
+    }
+
     fn locality(&self) -> Locality {
         Locality::default()
     }

@@ -4,8 +4,8 @@
 
 #![allow(unsafe_code)]
 
-use super::Stream;
 use super::backend::Kernel;
+use super::{Device, Stream};
 use crate::{Error, Memory, Result};
 
 /// What one warp copies at a time. Longer pieces are cut, so that work is shared evenly.
@@ -69,6 +69,23 @@ fn outside() -> Error {
 
 fn crosses_bus(to: &[Memory], from: &[Memory]) -> bool {
     to.iter().chain(from).any(|memory| memory.device().is_host() && memory.len_bytes() > 0)
+}
+
+impl Device {
+    /// Whether [`warm_up`](Self::warm_up) would return at once.
+    #[doc(hidden)]
+    pub fn is_warm(self) -> bool {
+        self.backend().and_then(|it| it.has_loaded(&COPY_SPANS, false)).unwrap_or(true)
+    }
+
+    /// Loads the copy kernels, which waits once for all that the process has queued on the device.
+    /// Otherwise the first copy would do that, on a thread that others depend on.
+    #[doc(hidden)]
+    pub fn warm_up(self) -> Result<()> {
+        [&COPY_BLOCKS, &COPY_SPANS]
+            .into_iter()
+            .try_for_each(|kernel| self.backend()?.has_loaded(kernel, true).map(drop))
+    }
 }
 
 impl Stream {

@@ -88,7 +88,7 @@ impl Device {
             }
         };
         let (address, owner) = attempt().or_else(|_: Error| {
-            reaper::settle();
+            reaper::settle(None);
             attempt()
         })?;
         // SAFETY: the device keeps this much there until the owner is dropped.

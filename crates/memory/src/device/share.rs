@@ -125,7 +125,12 @@ impl Ticket {
 
     /// Maps the allocation of another process for a device of this one.
     pub fn import(&self, device: Device) -> Result<Memory> {
-        let held = device.backend()?.import(self)?;
+        let backend = device.backend()?;
+        // A driver refuses while it still maps what the owner had at that address before.
+        let held = backend.import(self).or_else(|_| {
+            reaper::settle(Some(std::time::Duration::from_secs(2)));
+            backend.import(self)
+        })?;
         let address = held.address as _;
         let owner = Arc::new(crate::fork::ForkGuard::new(Imported(Some(held))));
         // SAFETY: the backend has checked the length, and keeps it mapped until the owner is dropped.

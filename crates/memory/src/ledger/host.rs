@@ -30,7 +30,6 @@ pub(super) struct Share {
 pub(super) struct Record {
     file: Descriptor<File>,
     folder: PathBuf,
-    prefix: String,
     name: String,
 }
 
@@ -46,10 +45,14 @@ fn folder() -> io::Result<PathBuf> {
     Ok(path)
 }
 
+fn prefix(resource: Resource, device: &str) -> String {
+    let device: String = device.bytes().map(|byte| format!("{byte:02x}")).collect();
+    format!("{}.{device}.", resource.name())
+}
+
 impl Record {
     pub(super) fn new(resource: Resource, device: &str) -> io::Result<Self> {
-        let device: String = device.bytes().map(|byte| format!("{byte:02x}")).collect();
-        let (folder, prefix) = (folder()?, format!("{}.{device}.", resource.name()));
+        let (folder, prefix) = (folder()?, prefix(resource, device));
         let mut random = [0; 8];
         rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
         let name = format!("{prefix}{:x}", u64::from_ne_bytes(random));
@@ -58,7 +61,7 @@ impl Record {
         let file = Descriptor::open(|| File::create_new(&unnamed))?;
         let named = file.lock().and_then(|()| fs::rename(&unnamed, folder.join(&name)));
         named.inspect_err(|_| drop(fs::remove_file(&unnamed)))?;
-        Ok(Self { file, folder, prefix, name })
+        Ok(Self { file, folder, name })
     }
 
     /// Replaces what the others see of this process.
@@ -73,30 +76,35 @@ impl Record {
         record.resize(RECORD_BYTES, 0);
         self.file.write_all_at(&record, 0)
     }
+}
 
-    /// What the other processes that live hold. The files of the dead are removed.
-    pub(super) fn others(&self) -> io::Result<Vec<Share>> {
-        let mut shares = Vec::new();
-        for entry in fs::read_dir(&self.folder)? {
-            let entry = entry?;
-            let is_other = |name: &str| name.starts_with(&self.prefix) && name != self.name;
-            if !entry.file_name().to_str().is_some_and(is_other) {
-                continue;
-            }
-            let file = match File::open(entry.path()) {
-                Err(cause) if cause.kind() == io::ErrorKind::NotFound => continue,
-                opened => opened?,
-            };
-            if file.try_lock_shared().is_ok() {
-                let _ = fs::remove_file(entry.path());
-                continue;
-            }
-            let mut record = Vec::with_capacity(RECORD_BYTES);
-            file.take(RECORD_BYTES as u64).read_to_end(&mut record)?;
-            shares.extend(parse(&record));
+/// What the other processes that live hold. The files of the dead are removed.
+pub(super) fn others(
+    resource: Resource,
+    device: &str,
+    own: Option<&Record>,
+) -> io::Result<Vec<Share>> {
+    let (mut shares, prefix) = (Vec::new(), prefix(resource, device));
+    for entry in fs::read_dir(folder()?)? {
+        let entry = entry?;
+        let is_other =
+            |name: &str| name.starts_with(&prefix) && own.is_none_or(|own| own.name != name);
+        if !entry.file_name().to_str().is_some_and(is_other) {
+            continue;
         }
-        Ok(shares)
+        let file = match File::open(entry.path()) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => continue,
+            opened => opened?,
+        };
+        if file.try_lock_shared().is_ok() {
+            let _ = fs::remove_file(entry.path());
+            continue;
+        }
+        let mut record = Vec::with_capacity(RECORD_BYTES);
+        file.take(RECORD_BYTES as u64).read_to_end(&mut record)?;
+        shares.extend(parse(&record));
     }
+    Ok(shares)
 }
 
 /// The names may be torn by a write, and only ever explain a refusal.

@@ -145,7 +145,7 @@ impl Balance {
                 self.record = Some(host::Record::new(resource, device)?);
             }
             self.publish(self.used.saturating_add(amount))?;
-            self.record.as_ref().map_or(Ok(Vec::new()), host::Record::others)
+            host::others(resource, device, self.record.as_ref())
         };
         announce().unwrap_or_else(|cause: std::io::Error| {
             warn_once!("what other processes hold of a NIC is not counted: {cause}");
@@ -191,8 +191,7 @@ fn account(resource: Resource, device: &str) -> Account {
 pub fn explain(resource: Resource, device: &str) -> String {
     let (account, name) = (account(resource, device), resource.name());
     let balance = account.lock();
-    let others =
-        balance.record.as_ref().and_then(|record| record.others().ok()).unwrap_or_default();
+    let others = host::others(resource, device, balance.record.as_ref()).unwrap_or_default();
     let used =
         resource.format(others.iter().fold(balance.used, |sum, it| sum.saturating_add(it.used)));
     let limit = resource.limit().ok().flatten().or(balance.device_limit);

@@ -15,7 +15,7 @@ use tensorweir::{Device, Memory, Tensor};
 
 use super::anchor::Anchor;
 use super::{Watched, dtype_of, not_contiguous, unsupported};
-use crate::device::Producer;
+use crate::device::{Producer, is_rocm};
 use crate::errors::OrRaise;
 use crate::interpreter::Deferred;
 
@@ -40,7 +40,6 @@ pub(super) fn is_tensor(value: &Bound<'_, PyAny>) -> PyResult<bool> {
 }
 
 fn device_of(tensor: &Bound<'_, PyAny>) -> PyResult<Device> {
-    static HIP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = tensor.py();
     if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
         return Ok(Device::Cpu);
@@ -48,8 +47,7 @@ fn device_of(tensor: &Bound<'_, PyAny>) -> PyResult<Device> {
     if !tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
         return Err(unsupported(tensor.getattr("device")?));
     }
-    // torch calls AMD's GPUs cuda too.
-    if !HIP.import(py, "torch.version", "hip")?.is_none() {
+    if is_rocm(py)? {
         return Err(unsupported(format_args!("{} of ROCm", tensor.getattr("device")?)));
     }
     Ok(Device::Cuda(tensor.call_method0(intern!(py, "get_device"))?.extract()?))

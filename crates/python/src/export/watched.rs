@@ -12,7 +12,7 @@ use tensorweir::{Event, Tensors};
 use super::anchor::Anchor;
 use super::dlpack;
 use super::torch::Held;
-use crate::device::Producer;
+use crate::device::{Producer, torch_device};
 use crate::interpreter::Deferred;
 
 /// The framework's objects behind some memory, for as long as the engine holds that memory.
@@ -38,7 +38,22 @@ impl Watched {
         for held in self.others.iter().filter_map(|(.., held)| held.upgrade()) {
             held.get().order_default_stream(py)?;
         }
-        self.producers.iter().map(|producer| producer.event(py)).collect()
+        let copier = self.copier(py)?.filter(|copier| !self.producers.contains(copier));
+        self.producers.iter().chain(&copier).map(|producer| producer.event(py)).collect()
+    }
+
+    /// Whose queued copies may still touch a host tensor. Pool memory can be pinned at any time.
+    fn copier(&self, py: Python<'_>) -> PyResult<Option<Producer>> {
+        if self.torch.is_empty() {
+            return Ok(None);
+        }
+        let Some(device) = torch_device(py)? else { return Ok(None) };
+        for held in self.held().filter(|held| held.get().is_on_host) {
+            if held.get().tensor.bind(py).call_method0(intern!(py, "is_pinned"))?.is_truthy()? {
+                return Ok(Some(Producer::Torch(device)));
+            }
+        }
+        Ok(None)
     }
 
     /// Has the engine leave the tensors alone until that work has run.

@@ -3,32 +3,15 @@
 
 use std::sync::Arc;
 
-use tensorweir_memory::wait::Step;
-use tensorweir_memory::workers::{self, Job};
-use tensorweir_memory::{Device, Error, ErrorKind, Lock, warn_once};
+use tensorweir_memory::{Device, Error, ErrorKind, warn_once};
 
 use super::{Link, Live};
 use crate::flight::Leg;
 use crate::mapped::{Mapping, Reach, View, reach};
 use crate::plan::Segment;
 use crate::protocol::Opened;
+use crate::tasks::Thread;
 use crate::{Handle, Path, Peer};
-
-/// A leg whose memory must be pinned or mapped first, which no submitter or reactor waits for.
-struct Preparing(Lock<Option<Waiting>>);
-
-type Waiting = (Arc<Link>, Leg, Arc<Opened>);
-
-impl Job for Preparing {
-    fn step(&self) -> Step {
-        if let Some((link, leg, opened)) = self.0.lock().take() {
-            link.choose(leg, &opened, Effort::Any);
-        }
-        Step::Done
-    }
-
-    fn retire(&self) {}
-}
 
 /// What the calling thread may do for a leg.
 #[derive(Clone, Copy, PartialEq)]
@@ -90,13 +73,24 @@ impl Link {
                 };
                 match remote {
                     Reach::Now(remote) => {
+                        let is_own = mapping.owners_device(&segment.handle) == Some(device);
                         drop(segment);
                         leg.flight.record_path(path);
-                        return self.by_device.start(leg, device, remote, mapping.gate.clone());
+                        return self.by_device.start(
+                            leg,
+                            (device, is_own),
+                            remote,
+                            mapping.gate.clone(),
+                        );
                     }
                     Reach::Later => {
-                        let waiting = (self.arc(), leg, opened.clone());
-                        return workers::post(Arc::new(Preparing(Lock::new(Some(waiting)))));
+                        let (link, opened) = (self.arc(), opened.clone());
+                        if let Err(error) = Thread::Registering.start() {
+                            drop(segment);
+                            return leg.fail(&error);
+                        }
+                        return Thread::Registering
+                            .run(move || link.choose(leg, &opened, Effort::Any));
                     }
                     Reach::Never => {}
                 }

@@ -30,6 +30,7 @@ struct Passage {
     leg: Leg,
     device: Device,
     lane: Lane,
+    bound: Bound,
     remote: Arc<[Memory]>,
     gate: Gate,
 }
@@ -65,11 +66,11 @@ impl ByDevice {
         Self { link, queue: Lock::default() }
     }
 
-    /// Takes a leg, both of whose sides `device` reaches.
+    /// Takes a leg, both of whose sides `device` reaches. `is_own` says that the owner's is on it.
     pub(crate) fn start(
         self: &Arc<Self>,
         leg: Leg,
-        device: Device,
+        (device, is_own): (Device, bool),
         remote: Arc<[Memory]>,
         gate: Gate,
     ) {
@@ -80,6 +81,7 @@ impl ByDevice {
             Direction::Read => Lane::between(own, owners),
             Direction::Write => Lane::between(owners, own),
         };
+        let bound = if lane == Lane::Within && is_own { WITHIN } else { OVER_BUS };
         drop(segment);
         leg.flight.enlist(self);
         let mut queue = self.queue.lock();
@@ -87,7 +89,7 @@ impl ByDevice {
             drop(queue);
             return leg.fail(&error);
         }
-        queue.passages.push_back(Arc::new(Passage { leg, device, lane, remote, gate }));
+        queue.passages.push_back(Arc::new(Passage { leg, device, lane, bound, remote, gate }));
         drop(queue);
         self.start_next();
         if !std::mem::replace(&mut self.queue.lock().is_watched, true) {
@@ -110,7 +112,7 @@ impl ByDevice {
         while queue.weight < ROOM
             && let Some(passage) = queue.passages.pop_front()
         {
-            let bound = if passage.lane == Lane::Within { WITHIN } else { OVER_BUS };
+            let bound = passage.bound;
             let Some(chunk) = passage.leg.pull_within(bound) else { continue };
             queue.passages.extend((!chunk.is_last).then(|| passage.clone()));
             let weight = (chunk.window.len_bytes / (bound.len_bytes / FULL))

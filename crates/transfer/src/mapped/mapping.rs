@@ -3,7 +3,9 @@
 //! Pool memory is mapped when its handle is opened. Device memory is mapped, and pool memory pinned,
 //! only when a device of ours first needs it. That is slow, so it can be asked for without waiting.
 
+use std::collections::HashMap;
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
 
 use tensorweir_memory::device::Ticket;
 use tensorweir_memory::{Device, Lock, Memory, Result, warn_once};
@@ -22,6 +24,11 @@ pub(crate) enum Reach<T> {
 
 /// Whether a device reaches all of these memories, after pinning them if `may_wait`.
 pub(crate) fn reach(device: Device, memories: &[Memory], may_wait: bool) -> Reach<()> {
+    match (device.is_warm(), may_wait) {
+        (false, false) => return Reach::Later,
+        (false, true) if device.warm_up().is_err() => return Reach::Never,
+        _ => {}
+    }
     for memory in memories.iter().filter(|memory| !device.reaches(memory)) {
         if !may_wait && memory.is_mapped() {
             return Reach::Later;
@@ -79,11 +86,14 @@ pub(crate) struct Mapping {
     pub(crate) on_host: Option<Arc<[Memory]>>,
     lodgings: Vec<Lodging>,
     owners_device: OnceLock<Device>,
-    /// The tensors for each device that has asked, if it can reach them.
-    reached: Lock<Vec<Reached>>,
+    /// The tensors for each device that has asked, or when it could not reach them.
+    reached: Lock<HashMap<Device, Reached>>,
 }
 
-type Reached = (Device, Option<Arc<[Memory]>>);
+type Reached = Result<Arc<[Memory]>, Instant>;
+
+/// A limit may be raised, and a driver may refuse only for a while.
+const RETRY_AFTER: Duration = Duration::from_secs(5);
 
 impl Mapping {
     pub(crate) fn new(gate: Gate, lodgings: Vec<Lodging>) -> Self {
@@ -126,13 +136,15 @@ impl Mapping {
             let memories = access::memories_here(handle);
             return memories.map_or(Reach::Never, |memories| reached(device, memories, may_wait));
         }
-        if let Some((_, known)) = self.reached.lock().iter().find(|(known, _)| *known == device) {
-            return known.clone().map_or(Reach::Never, Reach::Now);
+        match self.reached.lock().get(&device) {
+            Some(Ok(memories)) => return Reach::Now(memories.clone()),
+            Some(Err(refused)) if refused.elapsed() < RETRY_AFTER => return Reach::Never,
+            _ => {}
         }
         let found = self.find(device, may_wait);
         match &found {
-            Reach::Now(memories) => self.reached.lock().push((device, Some(memories.clone()))),
-            Reach::Never => self.reached.lock().push((device, None)),
+            Reach::Now(memories) => drop(self.reached.lock().insert(device, Ok(memories.clone()))),
+            Reach::Never => drop(self.reached.lock().insert(device, Err(Instant::now()))),
             Reach::Later => {}
         }
         found
@@ -162,7 +174,14 @@ fn reached(device: Device, memories: Arc<[Memory]>, may_wait: bool) -> Reach<Arc
     match reach(device, &memories, may_wait) {
         Reach::Now(()) => Reach::Now(memories),
         Reach::Later => Reach::Later,
-        Reach::Never => Reach::Never,
+        Reach::Never => {
+            if let Some(other) = staging::device_of(&memories).filter(|&other| other != device) {
+                warn_once!(
+                    "memory on {other} is staged through the host, since {device} cannot reach it"
+                );
+            }
+            Reach::Never
+        }
     }
 }
 

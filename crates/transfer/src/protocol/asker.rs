@@ -7,6 +7,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use tensorweir_memory::{Bytes, Count, Error, ErrorKind, Lock, Result, Stores};
 
@@ -20,6 +21,7 @@ use crate::limits::{MAX_OPEN_HANDLES, MAX_QUEUED_NOTIFICATION_BYTES, MAX_QUEUED_
 use crate::mapped::Mapping;
 use crate::plan::{Direction, MAX_CHUNK_BYTES, MAX_CHUNK_SPANS, Side};
 use crate::rdma::Exposures;
+use crate::rdma::wire::Spot;
 use crate::staging::Stage;
 use crate::{Handle, Peer};
 
@@ -36,6 +38,8 @@ pub(crate) struct Opened {
     /// Whether its owner has closed it since.
     pub(crate) is_recalled: AtomicBool,
     pub(crate) exposures: Exposures,
+    /// Where its tensors are in their owner's machine.
+    pub(crate) place: Spot,
 }
 
 impl Opened {
@@ -46,6 +50,7 @@ impl Opened {
             is_unshareable: false,
             is_recalled: false.into(),
             exposures: Exposures::default(),
+            place: Spot::default(),
         }
     }
 }
@@ -90,8 +95,8 @@ pub(crate) struct Asker {
     opening: HashMap<Handle, Vec<Leg>>,
     unsent_opens: VecDeque<Handle>,
     notices: Notices,
-    /// Opened, but waiting for their owner's device.
-    unready: HashMap<Token, Arc<Opened>>,
+    /// Those of them that wait only for their owner's device, and for how long their legs have.
+    unready: HashMap<Handle, (Arc<Opened>, Duration)>,
     /// Each with whether it is a write from a device.
     legs: VecDeque<(Leg, Token, bool)>,
     gathering: VecDeque<(Staged, Token)>,
@@ -144,7 +149,8 @@ impl Asker {
     }
 
     pub(crate) fn is_waiting(&self) -> bool {
-        !(self.asked.is_empty() && self.opening.is_empty() && self.notices.is_empty())
+        !(self.asked.is_empty() && self.notices.is_empty())
+            || self.opening.len() > self.unready.len()
     }
 
     /// Opens a handle unless it is open. [`Event::Opened`] follows for `leg`.
@@ -202,7 +208,8 @@ impl Asker {
 
     fn next_notice(&mut self, shared: &mut Shared) -> Option<Asked> {
         let first = self.notices.iter().next()?;
-        if first.via.as_ref().is_some_and(|via| self.opening.contains_key(via)) {
+        let is_unanswered = |via| self.opening.contains_key(via) && !self.unready.contains_key(via);
+        if first.via.as_ref().is_some_and(is_unanswered) {
             return None;
         }
         let notice = self.notices.remove(&first.hold.flight.clone())?;
@@ -241,7 +248,11 @@ impl Asker {
                         let staged = Staged { chunk, stage: stage.gather(), share };
                         self.gathering.push_back((staged, token));
                     }
-                    Err(error) => self.end(shared, Some(chunk), share, Err(error)),
+                    Err(error) => {
+                        // Its flight is stopped only after the lock is released.
+                        self.legs.retain(|(leg, ..)| !Arc::ptr_eq(&leg.flight, &chunk.hold.flight));
+                        self.end(shared, Some(chunk), share, Err(error));
+                    }
                 }
             }
             if let Some(Ok(())) = self.gathering.front().and_then(|(it, _)| it.stage.outcome()) {
@@ -379,14 +390,15 @@ impl Asker {
             return Err(violation("it does not know the handle's key"));
         }
         let (handle, is_unshareable) = (handle.clone(), offer == Offer::Unshareable);
+        let place = if let Offer::Near(place) = &offer { place.clone() } else { Spot::default() };
         let mapping = match (&shared.bridge, offer) {
             (Some(bridge), Offer::Places { places, exports }) => {
                 bridge.map(token, &places, exports, &handle.layout().lens)
             }
             _ => None,
         };
-        self.unready
-            .insert(token, Arc::new(Opened { mapping, is_unshareable, ..Opened::new(token) }));
+        let opened = Arc::new(Opened { mapping, is_unshareable, place, ..Opened::new(token) });
+        self.unready.insert(handle.clone(), (opened, Duration::ZERO));
         self.handle_of.insert(token, handle);
         self.has_opened = true;
         self.settle(shared, Ok(()));
@@ -397,9 +409,37 @@ impl Asker {
     }
 
     pub(super) fn handle_ready(&mut self, shared: &mut Shared, token: Token) {
-        if let Some((opened, handle)) = self.unready.remove(&token).zip(self.handle_of.get(&token))
+        if let Some(handle) = self.handle_of.get(&token).cloned()
+            && let Some((opened, _)) = self.unready.remove(&handle)
         {
-            self.end_opening(shared, &handle.clone(), Ok(opened));
+            self.end_opening(shared, &handle, Ok(opened));
+        }
+    }
+
+    /// Whether legs wait for their owner's device.
+    pub(super) fn awaits_readiness(&self) -> bool {
+        self.unready.keys().any(|handle| self.opening.get(handle).is_some_and(|it| !it.is_empty()))
+    }
+
+    /// Fails the legs that have waited for it too long. The peer is not at fault, so the rest go on.
+    pub(super) fn tick_unready(
+        &mut self,
+        shared: &mut Shared,
+        elapsed: Duration,
+        timeout: Duration,
+    ) {
+        for (handle, (_, waited)) in &mut self.unready {
+            let Some(legs) = self.opening.get_mut(handle) else { continue };
+            legs.retain(|leg| leg.segment().is_some());
+            *waited = if legs.is_empty() { Duration::ZERO } else { *waited + elapsed };
+            if *waited >= timeout {
+                let message = format_args!(
+                    "the GPU work that {} queued before it shared the handle has not run in {timeout:?}",
+                    Peer::owner_of(handle)
+                );
+                let error = Error::new(ErrorKind::TimedOut, message);
+                shared.events.push(Event::Opened(std::mem::take(legs), Err(error)));
+            }
         }
     }
 
@@ -455,7 +495,7 @@ impl Asker {
         if let Some(opened) = self.opened.lock().remove(&handle) {
             opened.is_recalled.store(true, Relaxed);
         }
-        if self.unready.remove(&token).is_some() {
+        if self.unready.remove(&handle).is_some() {
             let closed = explain(Refusal::Closed, &Peer::owner_of(&handle));
             self.end_opening(shared, &handle, Err(closed));
         }

@@ -342,8 +342,13 @@ impl Session {
         self.server.revoke(&mut self.shared, token);
     }
 
-    /// Whether the peer owes us something: an answer, a proof, or room for our output.
+    /// Whether it needs the clock.
     pub(crate) fn is_waiting(&self) -> bool {
+        self.is_owed() || self.asker.awaits_readiness()
+    }
+
+    /// Whether the peer owes us something: an answer, a proof, or room for our output.
+    fn is_owed(&self) -> bool {
         self.awaits_answer() || !self.is_trusted() || self.has_output()
     }
 
@@ -359,6 +364,8 @@ impl Session {
     /// Call while [`is_waiting`](Self::is_waiting). Fails if the peer has been silent too long.
     pub(crate) fn handle_tick(&mut self, elapsed: Duration) -> Result<()> {
         self.age += elapsed;
+        self.asker.tick_unready(&mut self.shared, elapsed, self.timeout);
+        self.heard |= !self.is_owed();
         self.silence =
             if std::mem::take(&mut self.heard) { Duration::ZERO } else { self.silence + elapsed };
         if self.silence >= CONFIRMATION_PATIENCE {

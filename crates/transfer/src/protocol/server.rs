@@ -19,6 +19,7 @@ use crate::limits::{MAX_NOTIFICATION_BYTES, MAX_OPEN_HANDLES};
 use crate::link::Gate;
 use crate::plan::{Extent, MAX_CHUNK_BYTES};
 use crate::rdma::Lending;
+use crate::rdma::wire::Spot;
 use crate::staging::{Stage, device_of};
 
 /// What a session serves from, and how grants reach back to it.
@@ -360,9 +361,14 @@ impl Server {
             Owed::Ready(token) => Ok(Message::Ready(token)),
             Owed::Opened(token, proof) => self.held(token).and_then(|held| {
                 let is_ready = self.is_ready(token, &held.access)?;
-                let offer = shared.bridge.as_ref().map_or(Offer::Nothing, |bridge| {
-                    bridge.offer(&held.memories, &self.services.registry.paths)
-                });
+                let paths = &self.services.registry.paths;
+                let offer = match &shared.bridge {
+                    Some(bridge) => bridge.offer(&held.memories, paths),
+                    None if held.access.handle().origin().rdma => {
+                        Offer::Near(Spot::of(&held.memories))
+                    }
+                    None => Offer::Nothing,
+                };
                 Ok(Message::Opened { token, proof, offer, is_ready })
             }),
             Owed::Scattered => self.take_stage().map(|_| Message::Done),

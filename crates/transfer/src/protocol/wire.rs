@@ -13,7 +13,7 @@ use tensorweir_memory::{Error, ErrorKind, Result};
 use crate::identity::EngineId;
 use crate::limits::MAX_NOTIFICATION_BYTES;
 use crate::plan::Extent;
-use crate::rdma::wire::{Answer, Ask};
+use crate::rdma::wire::{Answer, Ask, Spot};
 
 const MAGIC: [u8; 6] = *b"TWEIR\0";
 const VERSION: u16 = 2;
@@ -75,6 +75,8 @@ pub(crate) enum Offer {
         places: Vec<Place>,
         exports: Vec<Exported>,
     },
+    /// Nothing, but a NIC that is near this place is best for them.
+    Near(Spot),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

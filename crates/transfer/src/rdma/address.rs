@@ -6,7 +6,7 @@ use tensorweir_memory::settings::GID_INDEX;
 use tensorweir_verbs::{Gid, GidEntry};
 
 use super::nic::NicPort;
-use super::wire::{Card, MAX_RAILS};
+use super::wire::{Card, MAX_RAILS, Spot};
 
 const MAX_GIDS_ON_CARD: usize = 8;
 
@@ -64,30 +64,47 @@ impl NicPort {
     }
 
     pub(super) fn card(&self) -> Card {
-        let is_ethernet = self.nic.device.port(self.number).is_ok_and(|state| state.is_ethernet);
+        let state = self.nic.device.port(self.number);
+        let (is_ethernet, is_active) =
+            state.map_or((false, false), |it| (it.is_ethernet, it.is_active));
         let gids = self.gids().iter().take(MAX_GIDS_ON_CARD).map(|entry| entry.gid).collect();
-        Card { name: self.to_string(), is_ethernet, gids }
+        Card {
+            name: self.to_string(),
+            is_ethernet,
+            is_active,
+            place: Spot(self.nic.locality.clone()),
+            gids,
+        }
     }
 }
 
-/// Pairs our ports with a peer's, so that every port of either that has a match is in a pair. A port
-/// prefers one of its subnet, then one with fewer pairs, then one of its name, as on machines alike.
-pub(super) fn pair_up(own: &[Card], theirs: &[Card]) -> Vec<[usize; 2]> {
-    let (sides, mut pairs) = ([own, theirs], Vec::<[usize; 2]>::new());
+/// Pairs the chosen ports of two engines, so that every one that has a match is in a pair. A port
+/// prefers one that is up as it is, then one of its subnet, then one with fewer pairs, then one of its
+/// name, as on machines that are alike.
+pub(super) fn pair_up(
+    cards: &[Vec<Card>; 2],
+    is_chosen: impl Fn(usize, usize) -> bool,
+) -> Vec<[usize; 2]> {
+    let mut pairs = Vec::<[usize; 2]>::new();
+    let chosen = |side: usize| {
+        let is_chosen = &is_chosen;
+        cards[side].iter().enumerate().filter(move |(index, _)| is_chosen(side, *index))
+    };
     for (side, other) in [(0, 1), (1, 0)] {
-        for (index, card) in sides[side].iter().enumerate() {
+        for (index, card) in chosen(side) {
             let count =
                 |side: usize, index| pairs.iter().filter(|pair| pair[side] == index).count();
             let rank = |&(candidate, its): &(usize, &Card)| {
-                let routable = card.gids.iter().filter(|gid| family(gid) != Family::LinkLocal);
-                let is_near =
-                    routable.into_iter().any(|gid| its.gids.iter().any(|it| share_subnet(gid, it)));
-                (!is_near, count(other, candidate), its.name != card.name)
+                let mut routable = card.gids.iter().filter(|gid| family(gid) != Family::LinkLocal);
+                let is_near = routable.any(|gid| its.gids.iter().any(|it| share_subnet(gid, it)));
+                (
+                    its.is_active != card.is_active,
+                    !is_near,
+                    count(other, candidate),
+                    its.name != card.name,
+                )
             };
-            let matches = sides[other]
-                .iter()
-                .enumerate()
-                .filter(|(_, its)| its.is_ethernet == card.is_ethernet);
+            let matches = chosen(other).filter(|(_, its)| its.is_ethernet == card.is_ethernet);
             if let (0, Some((found, _))) = (count(side, index), matches.min_by_key(rank)) {
                 pairs.push(if side == 0 { [index, found] } else { [found, index] });
             }
@@ -95,6 +112,17 @@ pub(super) fn pair_up(own: &[Card], theirs: &[Card]) -> Vec<[usize; 2]> {
     }
     pairs.truncate(MAX_RAILS);
     pairs
+}
+
+/// How far each port of two engines is from that end's memory: 0 for the nearest, 1 for the rest of
+/// its NUMA node, and 2 for the others.
+pub(super) fn distances(cards: &[Vec<Card>; 2], places: [&Spot; 2]) -> [Vec<u8>; 2] {
+    [0, 1].map(|side| {
+        let nearness: Vec<_> =
+            cards[side].iter().map(|card| places[side].0.nearness(&card.place.0)).collect();
+        let best = nearness.iter().copied().max().unwrap_or_default();
+        nearness.into_iter().map(|its| u8::from(its != best) + u8::from(its.0 != best.0)).collect()
+    })
 }
 
 #[cfg(test)]
@@ -142,16 +170,57 @@ mod tests {
         let cards = |ports: &[&str]| -> Vec<Card> {
             let card = |port: &&str| {
                 let (name, address) = port.split_once(' ').unwrap();
-                Card { name: name.to_owned(), is_ethernet: name != "ib", gids: vec![gid(address)] }
+                let (is_ethernet, is_active, place) =
+                    (name != "ib", name != "down", Spot::default());
+                Card {
+                    name: name.to_owned(),
+                    is_ethernet,
+                    is_active,
+                    place,
+                    gids: vec![gid(address)],
+                }
             };
             ports.iter().map(card).collect()
         };
-        let pairs = |own, theirs| pair_up(&cards(own), &cards(theirs));
+        let pairs = |own, theirs| pair_up(&[cards(own), cards(theirs)], |_, _| true);
         let two = &["a 10.0.0.1", "b 10.0.1.1"][..];
         assert_eq!(pairs(two, &["a 10.0.1.2", "b 10.0.0.2"]), [[0, 1], [1, 0]]);
         assert_eq!(pairs(two, &["b 10.1.0.2", "a 10.1.1.2"]), [[0, 1], [1, 0]]);
         assert_eq!(pairs(two, &["c 10.1.0.2", "ib fe80::1"]), [[0, 0], [1, 0]]);
         assert_eq!(pairs(&two[..1], &["c 10.0.0.2", "d 10.0.0.3"]), [[0, 0], [0, 1]]);
+        assert_eq!(
+            pairs(&["down 10.0.0.1", "b 10.0.0.2"], &["a 10.0.0.3", "down 10.0.0.4"]),
+            [[0, 1], [1, 0]]
+        );
         assert!(pairs(two, &["ib fe80::1"]).is_empty());
+    }
+
+    #[test]
+    fn the_nearest_ports_share_a_switch_with_a_gpu_or_a_node_with_host_memory() {
+        let spot = |node, bus: &str| {
+            Spot(tensorweir_memory::Locality {
+                node: Some(node),
+                bus: (!bus.is_empty()).then(|| bus.to_owned()),
+            })
+        };
+        let card = |(node, bus)| Card {
+            name: String::new(),
+            is_ethernet: true,
+            is_active: true,
+            place: spot(node, bus),
+            gids: Vec::new(),
+        };
+        let machine = [
+            (0, "/a/switch0/nic"),
+            (0, "/a/switch1/nic"),
+            (1, "/b/switch2/nic"),
+            (1, "/b/switch3/nic"),
+        ]
+        .map(card)
+        .to_vec();
+        let cards = [machine.clone(), machine];
+        let far = distances(&cards, [&spot(0, "/a/switch1/gpu"), &spot(1, "")]);
+        assert_eq!(far, [[1, 0, 2, 2], [2, 2, 0, 0]]);
+        assert_eq!(pair_up(&cards, |side, port| far[side][port] == 0), [[1, 2], [1, 3]]);
     }
 }

@@ -8,18 +8,17 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use tensorweir_memory::{Error, ErrorKind, Lock, Memory, Result, warn_once};
+use tensorweir_memory::{Error, ErrorKind, Lock, Result, warn_once};
 
-use super::address::pair_up;
+use super::address::{distances, pair_up};
 use super::nic::{Nic, NicPort};
 use super::rail::{Connection, Rail, Status};
-use super::registration::{known_in_pool, register_in_pool};
+use super::registration::{RETRY_AFTER, known_in_pool, register_in_pool};
 use super::relay::Relay;
 use super::sender::Work;
 use super::slots::Slots;
-use super::threads;
 use super::trip::{Local, Remote, Way};
-use super::wire::{Answer, Ask, Card, Exposure};
+use super::wire::{Answer, Ask, Card, Exposure, MAX_RAILS, Spot};
 use crate::engine::Core;
 use crate::flight::Leg;
 use crate::link::Link;
@@ -27,6 +26,7 @@ use crate::plan::Segment;
 use crate::protocol::wire::{Refusal, Token};
 use crate::protocol::{CONFIRMATION_PATIENCE, Opened, explain};
 use crate::reactor::{self, TICK};
+use crate::tasks::Thread;
 use crate::tensor::Source;
 use crate::{Path, Peer};
 
@@ -42,6 +42,7 @@ pub(super) struct Exposed {
     rail: u64,
     /// How many rails had been fenced. The next may free the mailbox, so a refusal is asked again.
     fences: u64,
+    at: Instant,
     pub(super) remote: Result<Remote>,
 }
 
@@ -56,6 +57,8 @@ struct Task {
 pub(super) struct State {
     has_asked_for_ports: bool,
     pub(super) rails: Option<Vec<Rail>>,
+    /// Our ports and the owner's.
+    pub(super) cards: [Vec<Card>; 2],
     owner_allows_tcp: bool,
     waiting: HashMap<Token, Vec<Task>>,
     /// Exposures that have been asked for, by rail and token, each with how many tensors it has.
@@ -158,7 +161,7 @@ impl Client {
         if !nics.is_empty() {
             state.registering += 1;
             let me = self.me.upgrade().expect("the caller holds it");
-            threads::registering().run(move || me.register(task, &nics));
+            Thread::Registering.run(move || me.register(task, &nics));
         } else if waits {
             state.waiting.entry(opened.token).or_default().push(task);
         }
@@ -207,24 +210,29 @@ impl Client {
         segment: &Segment,
         asks: &mut Vec<Ask>,
     ) -> Vec<Chance> {
-        let Some(rails) = &state.rails else {
+        let Some(rails) = &mut state.rails else {
             asks.extend(
                 (!std::mem::replace(&mut state.has_asked_for_ports, true)).then_some(Ask::Ports),
             );
             return vec![Chance::Soon];
         };
-        let is_uniform =
-            rails.windows(2).all(|two| two[0].port.nic.locality == two[1].port.nic.locality);
-        let memory = segment.local.memories.iter().find(|memory| memory.len_bytes() > 0);
-        let place = memory.filter(|_| !is_uniform).map(Memory::locality).unwrap_or_default();
+        let is_uniform = state.cards[0].windows(2).all(|two| two[0].place == two[1].place);
+        let place = if is_uniform { Spot::default() } else { Spot::of(&segment.local.memories) };
+        let distances = distances(&state.cards, [&place, &task.opened.place]);
+        let distance = |rail: &Rail| distances[0][rail.ends[0]] + distances[1][rail.ends[1]];
+        // The two ends' tensors are on different sides of their machines.
+        if !(rails.is_empty() || rails.iter().any(|rail| distance(rail) == 0)) {
+            let across = pair_up(&state.cards, |side, port| distances[side][port] == 0);
+            let across = across.into_iter().map(|ends| Rail::new(self.core.nics.ports(), ends));
+            rails.extend(across.take(MAX_RAILS - rails.len()));
+        }
+        let distance: Vec<_> = rails.iter().map(distance).collect();
         let mut order: Vec<_> =
             (0..rails.len()).map(|turn| (self.seat + turn) % rails.len()).collect();
-        let nearness: Vec<_> =
-            rails.iter().map(|rail| place.nearness(&rail.port.nic.locality)).collect();
-        order.sort_by_key(|&index| std::cmp::Reverse(nearness[index]));
+        order.sort_by_key(|&index| distance[index]);
         let wanted = if task.leg.flight.len_bytes >= STRIPE_FROM_BYTES { order.len() } else { 1 };
         let mut chances = Vec::new();
-        for tier in order.chunk_by(|&one, &next| nearness[one] == nearness[next]) {
+        for tier in order.chunk_by(|&one, &next| distance[one] == distance[next]) {
             let all = tier.iter().map(|&index| self.chance(state, index, task, segment, asks));
             chances.extend(all.filter(|chance| !matches!(chance, Chance::None)).take(wanted));
             if !chances.is_empty() {
@@ -260,7 +268,11 @@ impl Client {
             it.rail == connection.id && (it.remote.is_ok() || it.fences == state.fences)
         };
         let exposed = task.opened.exposures.0.lock().get(&index).cloned().filter(is_current);
-        if exposed.is_none() {
+        // A budget that was short may have room by now. Meanwhile the old answer serves.
+        let is_stale = |it: &Exposed| {
+            !matches!(it.remote, Ok(Remote::Direct(_))) && it.at.elapsed() > RETRY_AFTER
+        };
+        if exposed.as_ref().is_none_or(is_stale) {
             let asked = (task.opened.clone(), segment.handle.len());
             let is_new = state.asked.insert((connection.id, token), asked).is_none();
             asks.extend(is_new.then_some(Ask::Expose { rail: connection.id, token }));
@@ -344,17 +356,12 @@ impl Client {
 
     fn handle_ports(&self, theirs: &[Card], allows_tcp: bool) {
         let ports = if theirs.is_empty() { &[] } else { self.core.nics.ports() };
-        let own: Vec<_> = ports.iter().map(NicPort::card).collect();
-        let rail = |[index, their_index]: [usize; 2]| Rail {
-            port: ports[index].clone(),
-            theirs: (their_index, theirs[their_index].gids.clone()),
-            status: Status::Down { retry_at: Instant::now() },
-            failures: 0,
-        };
-        let rails = pair_up(&own, &theirs[..theirs.len().min(super::wire::MAX_RAILS)]);
+        let own = ports.iter().map(NicPort::card).collect();
+        let cards = [own, theirs.iter().take(MAX_RAILS).cloned().collect()];
+        let rails = pair_up(&cards, |_, _| true).into_iter().map(|ends| Rail::new(ports, ends));
         let mut state = self.state.lock();
-        if state.closed.is_none() {
-            state.rails.get_or_insert(rails.into_iter().map(rail).collect());
+        if state.closed.is_none() && state.rails.is_none() {
+            (state.rails, state.cards) = (Some(rails.collect()), cards);
             state.owner_allows_tcp = allows_tcp;
         }
         drop(state);
@@ -386,7 +393,11 @@ impl Client {
                 return connection.end.sender.fail("its other end has failed");
             }
         };
-        opened.exposures.0.lock().insert(index, Exposed { rail: id, fences: state.fences, remote });
+        opened
+            .exposures
+            .0
+            .lock()
+            .insert(index, Exposed { rail: id, fences: state.fences, at: Instant::now(), remote });
         drop(state);
         self.dispatch_waiting(Some(token));
     }

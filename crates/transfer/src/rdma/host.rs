@@ -1,8 +1,8 @@
 //! [`Host`]: an owner's side of RDMA, which opens a handle's tensors to one queue pair.
 //!
-//! Each tensor gets a window with its exact range and the handle's rights. A NIC without windows gets
-//! a registration of that kind for each grant. Either is made and destroyed only under the handle's
-//! lock, as a mailbox is copied to and from, so once a handle is revoked nothing reaches its memory.
+//! Each tensor gets a window with its exact range and the handle's rights. Where there can be none, it
+//! gets a registration of that kind for each grant. Either is given out and taken back only under the
+//! handle's lock, as a mailbox is copied to and from, so once a handle is revoked nothing reaches it.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
@@ -21,7 +21,6 @@ use super::nic::{Nic, NicPort};
 use super::pair::{End, Pair};
 use super::registration::{Keys, Registrations};
 use super::sender::CHAIN;
-use super::threads;
 use super::wire::{self, Answer, Ask, Exposure, Key, MAILBOX_SLOTS, MAX_RAILS, SLOT_BYTES};
 use crate::access::Access;
 use crate::engine::Core;
@@ -30,12 +29,14 @@ use crate::plan::Extent;
 use crate::protocol::refuse;
 use crate::protocol::wire::{Refusal, Token};
 use crate::staging::Stage;
+use crate::tasks::Thread;
 use crate::{Path, Peer};
 
 /// Binding takes microseconds.
 const BIND_PATIENCE: Duration = Duration::from_secs(5);
 
 /// An open handle's tensors: those of its grant from `first` on.
+#[derive(Clone)]
 pub(crate) struct Lending {
     pub(crate) access: Arc<Access>,
     pub(crate) first: usize,
@@ -109,28 +110,20 @@ impl Host {
         };
         let host = self.clone();
         match ask {
-            Ask::Ports => threads::control().run(move || {
+            Ask::Ports => Thread::Control.run(move || {
                 let cards = host.core.nics.ports().iter().map(NicPort::card).collect();
                 host.answer(Answer::Ports {
                     cards,
                     allows_tcp: host.core.paths.contains(&Path::Tcp),
                 });
             }),
-            Ask::Connect { rail, port, from } => threads::control().run(move || {
-                let to = host.connect(rail, port, &from.0).inspect_err(|cause| {
-                    if cause.kind() != ErrorKind::PeerLost {
-                        warn_once!("{} cannot use one of this engine's NICs: {cause}", host.peer);
-                    }
-                });
-                host.answer(Answer::Connected {
-                    rail,
-                    to: to.map(wire::Endpoint).map_err(|it| it.to_string()),
-                });
-            }),
-            Ask::Fence { rail } => threads::control().run(move || host.fence(rail)),
+            Ask::Connect { rail, port, from } => {
+                Thread::Control.run(move || host.connect(rail, port, from.0));
+            }
+            Ask::Fence { rail } => Thread::Control.run(move || host.fence(rail)),
             Ask::Expose { rail, token } => {
                 let lent = lent(token);
-                threads::registering().run(move || {
+                Thread::Registering.run(move || {
                     let exposure = lent.map_or(Exposure::Closed, |lent| host.expose(rail, &lent));
                     host.answer(Answer::Exposed { rail, token, exposure });
                 });
@@ -151,14 +144,26 @@ impl Host {
         }
     }
 
-    fn connect(&self, id: u64, port: usize, from: &Endpoint) -> Result<Endpoint> {
+    fn connect(self: Arc<Self>, id: u64, port: usize, from: Endpoint) {
+        let rail = self.add_rail(id, port, &from).inspect_err(|cause| {
+            if cause.kind() != ErrorKind::PeerLost {
+                warn_once!("{} cannot use one of this engine's NICs: {cause}", self.peer);
+            }
+        });
+        Thread::Routing.run(move || {
+            let to = rail.and_then(|rail| rail.end.connect(&from).map(|()| rail.end.endpoint));
+            let to = to.map(wire::Endpoint).map_err(|cause| cause.to_string());
+            self.answer(Answer::Connected { rail: id, to });
+        });
+    }
+
+    fn add_rail(&self, id: u64, port: usize, from: &Endpoint) -> Result<Arc<Rail>> {
         let refused = |cause: &str| Error::new(ErrorKind::PeerLost, cause);
         let port =
             self.core.nics.ports().get(port).ok_or_else(|| refused("there is no such port"))?;
         // Its failure is the client's to find, which then has it fenced.
         let end = End::new(port, &[from.gid], &self.peer.to_string(), || ())?;
-        end.connect(from)?;
-        let (endpoint, mut tables) = (end.endpoint, self.tables.lock());
+        let mut tables = self.tables.lock();
         if tables.is_closed || tables.rails.len() == MAX_RAILS || tables.rails.contains_key(&id) {
             return Err(refused("the connection has no room for that rail"));
         }
@@ -168,8 +173,7 @@ impl Host {
             next_tag: AtomicU8::new(0),
             mailbox: Lock::default(),
         };
-        tables.rails.insert(id, Arc::new(rail));
-        Ok(endpoint)
+        Ok(tables.rails.entry(id).or_insert(Arc::new(rail)).clone())
     }
 
     fn fence(self: &Arc<Self>, id: u64) {
@@ -196,8 +200,11 @@ impl Host {
 
     /// The same for every token, and no rail serves the peer any more.
     pub(crate) fn close(&self) {
-        let closed = Tables { is_closed: true, ..Tables::default() };
-        let Tables { lent, rails, .. } = std::mem::replace(&mut *self.tables.lock(), closed);
+        let mut tables = self.tables.lock();
+        tables.is_closed = true;
+        // The tokens stay listed, so that a `revoke` meanwhile still waits for its windows to go.
+        let (lent, rails) = (tables.lent.clone(), std::mem::take(&mut tables.rails));
+        drop(tables);
         rails.values().for_each(|rail| drop(rail.end.sender.fence(drop)));
         lent.values().for_each(|lent| drop(lent.lock().take()));
         rails.values().for_each(|rail| drop(rail.mailbox.lock().take()));
@@ -210,15 +217,12 @@ impl Host {
 
     fn expose(&self, id: u64, shared: &Shared) -> Exposure {
         let Some(rail) = self.rail(id) else { return Exposure::RailFailed };
-        // Slow, and gives the peer nothing yet, so `close` need not wait for it.
-        let own = shared
-            .lock()
-            .as_ref()
-            .map(|Lent { lending: it, .. }| (it.access.clone(), it.first, it.memories.clone()));
-        if let Some((access, first, memories)) =
-            own.filter(|(.., memories)| rail.uses_windows(memories))
-        {
-            let _ = access.on_nics.register(&rail.nic, first, &memories);
+        // Slow, and tells the peer no key yet, so nothing that closes need wait for it.
+        let own = shared.lock().as_ref().map(|lent| lent.lending.clone());
+        if let Some(Lending { access, first, memories }) = own {
+            let uses_windows = rail.uses_windows(&access.on_nics, &memories);
+            let registrations = if uses_windows { &access.on_nics } else { &access.for_peers };
+            registrations.prepare(&rail.nic, first, &memories);
         }
         let mut guard = shared.lock();
         let Some(Lent { lending: Lending { access, first, memories }, by_rail }) = &mut *guard
@@ -299,12 +303,18 @@ impl Host {
 }
 
 impl Rail {
-    /// The kernel pins the pages under a window for writing, which read-only ones may not allow.
-    fn uses_windows(&self, memories: &[Memory]) -> bool {
+    /// The kernel pins the pages under a window for writing, and allows none on a dma-buf.
+    fn uses_windows(&self, local: &Registrations, memories: &[Memory]) -> bool {
         let is_wanted = MEMORY_WINDOWS.get().is_ok_and(|is_on| is_on != 0);
+        let can_have_one = |memory: &Memory| {
+            memory.is_writable()
+                && memory.device().is_host()
+                && memory.len_bytes() <= Window::MAX_BYTES
+        };
         is_wanted
             && self.nic.device.limits().has_windows
-            && memories.iter().all(Memory::is_writable)
+            && !local.shun_windows.load(Relaxed)
+            && memories.iter().all(can_have_one)
     }
 
     /// Opens tensors to this rail, with windows on the first registrations or else by the second.
@@ -315,7 +325,7 @@ impl Rail {
         memories: &[Memory],
         is_writable: bool,
     ) -> Result<Opening> {
-        let uses_windows = self.uses_windows(memories);
+        let uses_windows = self.uses_windows(local, memories);
         let registered =
             if uses_windows { local } else { remote }.register(&self.nic, first, memories)?;
         let (mut keys, mut windows, mut claim) = (registered.local.clone(), Vec::new(), None);
@@ -344,6 +354,9 @@ impl Rail {
                 windows.push(window);
             }
             windows.chunks(CHAIN).for_each(|windows| self.bind(windows));
+            local
+                .shun_windows
+                .fetch_or(self.end.sender.failure().is_some_and(|it| it.is_rejection), Relaxed);
         }
         Ok(Opening { keys, _windows: windows, _rest: (registered, claim) })
     }

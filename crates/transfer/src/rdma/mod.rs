@@ -26,7 +26,7 @@ mod sender;
 mod slots;
 #[cfg(test)]
 mod tests;
-mod threads;
+
 mod trip;
 pub(crate) mod wire;
 

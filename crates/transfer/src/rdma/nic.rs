@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 
 use rustix::event::epoll::EventFlags;
-use tensorweir_memory::fork::PerProcess;
+use tensorweir_memory::fork::{Descriptor, PerProcess};
 use tensorweir_memory::ledger::{self, Resource};
 use tensorweir_memory::{Error, ErrorKind, Locality, Lock, Result, warn_once};
 use tensorweir_verbs::{self as verbs, Event, Limits};
@@ -15,9 +16,9 @@ use super::pair::Pair;
 use super::poller::Queue;
 use super::registration::{Keys, LOCKED_ON};
 use super::sender::Sender;
-use super::threads;
 use super::wire::MAX_RAILS;
 use crate::reactor::{self, Reactor, Source};
+use crate::tasks::Thread;
 
 /// What is told of a NIC's events.
 #[derive(Clone)]
@@ -25,6 +26,15 @@ pub(super) enum Watcher {
     /// With its port.
     Pair(u8, Weak<Sender<Pair>>),
     Queue(Weak<Queue>),
+}
+
+/// While a forked child has this open, the parent's queue pairs and registrations outlive it.
+struct Commands(Arc<verbs::Device>);
+
+impl AsFd for Commands {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.command_fd()
+    }
 }
 
 /// It stays open as long as the process.
@@ -36,6 +46,9 @@ pub(super) struct Nic {
     /// A few bytes to read into, while any rail needs them.
     pub(super) scratch: Lock<Weak<Keys>>,
     reactor: Arc<Reactor>,
+    /// Later engines open the device anew.
+    has_failed: AtomicBool,
+    _closed_in_children: Descriptor<Commands>,
     watchers: Lock<HashMap<u64, Watcher>>,
 }
 
@@ -50,7 +63,8 @@ impl Nic {
     fn get(name: &str) -> Result<Arc<Self>> {
         static OPEN: PerProcess<Lock<Vec<Arc<Nic>>>> = PerProcess::new();
         let mut open = OPEN.get_or_init(Lock::default).lock();
-        if let Some(nic) = open.iter().find(|nic| nic.name == name) {
+        if let Some(nic) = open.iter().find(|nic| nic.name == name && !nic.has_failed.load(Relaxed))
+        {
             return Ok(nic.clone());
         }
         let failed = |cause| Error::system(format_args!("open NIC {name}"), cause);
@@ -68,6 +82,9 @@ impl Nic {
             name: name.to_owned(),
             key: reactor::next_key(),
             locality: Locality::of_device(&device.sysfs().join("device")),
+            has_failed: false.into(),
+            _closed_in_children: Descriptor::open(|| Ok(Commands(device.clone())))
+                .map_err(failed)?,
             device,
             scratch: Lock::default(),
             reactor: Reactor::get()?,
@@ -110,6 +127,7 @@ impl Nic {
     }
 
     fn handle(&self, event: &Event) {
+        self.has_failed.fetch_or(*event == Event::DeviceFailed, Relaxed);
         let watchers = self.watchers.lock();
         let concerns = |(id, watcher): &(&u64, &Watcher)| match (event, watcher) {
             (Event::PairFailed(its, _) | Event::QueueFailed(its), _) => its == *id,
@@ -226,7 +244,9 @@ impl Nics {
             nics = Self { may_exist: !ports.is_empty(), ports: OnceLock::from(ports) };
         }
         if nics.may_exist {
-            threads::start()?;
+            [Thread::Control, Thread::Routing, Thread::Registering]
+                .into_iter()
+                .try_for_each(Thread::start)?;
         }
         Ok(nics)
     }

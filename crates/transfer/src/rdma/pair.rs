@@ -12,9 +12,13 @@ use super::address::{choose, share_subnet};
 use super::nic::{NicPort, Watcher};
 use super::poller::{self, Ids};
 use super::pollers;
+use super::registration::lock_queue;
 use super::sender::{DEPTH, SendQueue, Sender};
 use crate::identity::random;
 use crate::reactor::next_key;
+
+/// What a NIC's send queue takes for a request that may bind a window.
+const REQUEST_BYTES: u64 = 256;
 
 #[derive(Clone)]
 pub(super) struct Pair(pub(super) Arc<QueuePair>);
@@ -64,7 +68,13 @@ impl End {
         let (sender, id) = (Sender::new(on_failure), next_key());
         let route: Weak<dyn poller::Route> = Arc::downgrade(&sender) as _;
         let (lease, queue) = pollers::attach(nic, DEPTH, &route)?;
-        let made = QueuePair::new(&queue, port.number, DEPTH, id, Box::new(claim.clone()));
+        let made = QueuePair::new(
+            &queue,
+            port.number,
+            DEPTH,
+            id,
+            Box::new((claim.clone(), lock_queue(DEPTH, REQUEST_BYTES)?)),
+        );
         let pair = made.map_err(|cause| {
             Arc::into_inner(claim).into_iter().for_each(ledger::Claim::withdraw);
             nic.explain("make a queue pair", Resource::QueuePairs, &cause)

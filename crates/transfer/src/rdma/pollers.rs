@@ -21,7 +21,11 @@ use tensorweir_verbs as verbs;
 
 use super::nic::{Nic, Watcher};
 use super::poller::{BATCH, Bell, CompletionQueue, Driver, Poller, Port, Queue, Route};
+use super::registration::{is_locking_tight, lock_queue};
 use crate::reactor::next_key;
+
+const COMPLETION_BYTES: u64 = 64;
+const TIGHT_PAIRS_PER_QUEUE: u64 = 8;
 
 /// Polls while there is work, and for a short while after it.
 pub(super) fn drive(driver: &mut Driver, is_over: impl Fn() -> bool) {
@@ -76,7 +80,9 @@ impl Bell for Channels {
         };
         for key in events.iter().map(|event| event.data.u64()) {
             match self.by_nic.lock().get(&key) {
-                Some(channel) => channel.clear(),
+                Some(channel) => {
+                    let _ = channel.clear().or_else(|_| epoll::delete(&self.epoll, channel));
+                }
                 None => drop(rustix::io::read(&self.own, &mut [0; 8])),
             }
         }
@@ -85,7 +91,7 @@ impl Bell for Channels {
 
 struct Counted {
     queue: Arc<verbs::CompletionQueue>,
-    _claim: Claim,
+    _claims: [Claim; 2],
 }
 
 impl CompletionQueue for Counted {
@@ -154,9 +160,11 @@ impl Pollers {
             count => Seat::Numbered(self.queues_made % count),
         };
         let (poller, channels) = self.poller(seat)?;
+        // A queue's entries count against `ulimit -l`.
+        let pairs = if is_locking_tight() { pairs.min(TIGHT_PAIRS_PER_QUEUE) } else { pairs };
         let entries = (pairs as u32).min(nic.device.limits().completions / depth) * depth;
         let claim = ledger::claim(Resource::CompletionQueues, &nic.name, "pollers", 1)?;
-        let id = next_key();
+        let (id, locked) = (next_key(), lock_queue(entries, COMPLETION_BYTES)?);
         let made = channels.of(nic).and_then(|it| verbs::CompletionQueue::new(&it, entries, id));
         let raw = match made {
             Ok(raw) => raw,
@@ -169,7 +177,7 @@ impl Pollers {
                 ));
             }
         };
-        let counted = Arc::new(Counted { queue: raw.clone(), _claim: claim });
+        let counted = Arc::new(Counted { queue: raw.clone(), _claims: [claim, locked] });
         let queue = Queue::new(counted, &poller, entries.into(), pairs as usize);
         let weak = Arc::downgrade(&queue);
         nic.watch(id, Watcher::Queue(weak.clone()));

@@ -1,4 +1,4 @@
-//! The life of a client's rail. All of it happens on the control thread.
+//! The life of a client's rail. It is driven by the control thread.
 //!
 //! ```text
 //! Down -> Connecting -> (an empty write arrives) -> Up -> Fencing -> Down
@@ -11,17 +11,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tensorweir_memory::{Error, ErrorKind, Memory, Result};
-use tensorweir_verbs::{Endpoint, Gid, Request, Rights};
+use tensorweir_verbs::{Endpoint, Request, Rights};
 
 use super::client::{Client, State};
 use super::nic::NicPort;
 use super::pair::End;
 use super::registration::{Keys, register_alone};
 use super::sender::{SendQueue, Work, Wreck};
+use super::slots::Slots;
 use super::trip::{self, Trip};
 use super::wire::{self, Ask};
-use super::{slots::Slots, threads};
 use crate::reactor::next_key;
+use crate::tasks::Thread;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
@@ -51,14 +52,23 @@ pub(super) enum Status {
 
 pub(super) struct Rail {
     pub(super) port: NicPort,
-    /// The other end's position among its ports, and its GIDs.
-    pub(super) theirs: (usize, Vec<Gid>),
+    /// Each end's position among its engine's ports.
+    pub(super) ends: [usize; 2],
     pub(super) status: Status,
     /// How often it has failed since it last carried a chunk. Legs wait only for a rail at 0.
     pub(super) failures: u32,
 }
 
 impl Rail {
+    pub(super) fn new(ports: &[NicPort], ends: [usize; 2]) -> Self {
+        Self {
+            port: ports[ends[0]].clone(),
+            ends,
+            status: Status::Down { retry_at: Instant::now() },
+            failures: 0,
+        }
+    }
+
     pub(super) fn connection(&self) -> Option<&Arc<Connection>> {
         match &self.status {
             Status::Connecting(connection) => connection.as_ref(),
@@ -94,7 +104,7 @@ impl Client {
     /// Runs a step of a rail's life on the control thread, unless the client has gone by then.
     pub(super) fn later(&self, step: impl FnOnce(&Self) + Send + 'static) {
         if let Some(client) = self.me.upgrade() {
-            threads::control().run(move || step(&client));
+            Thread::Control.run(move || step(&client));
         }
     }
 
@@ -102,7 +112,8 @@ impl Client {
     pub(super) fn connect(&self, index: usize) {
         let state = self.state.lock();
         let Some(rail) = state.rails.as_ref().and_then(|rails| rails.get(index)) else { return };
-        let (port, (their_port, gids)) = (rail.port.clone(), rail.theirs.clone());
+        let (port, their_port) = (rail.port.clone(), rail.ends[1]);
+        let gids = state.cards[1][their_port].gids.clone();
         drop(state);
         let (id, me) = (next_key(), self.me.clone());
         let on_failure =
@@ -138,7 +149,12 @@ impl Client {
 
     pub(super) fn handle_connected(&self, id: u64, to: Result<Endpoint>) {
         let connection = self.state.lock().rail_of(id).and_then(|rail| rail.connection().cloned());
-        let Some(Connection { end, .. }) = connection.as_deref() else { return };
+        if let Some((connection, me)) = connection.zip(self.me.upgrade()) {
+            Thread::Routing.run(move || me.probe(&connection, to));
+        }
+    }
+
+    fn probe(&self, &Connection { id, ref end, .. }: &Connection, to: Result<Endpoint>) {
         if let Err(cause) = to.and_then(|to| end.connect(&to)) {
             return end.sender.fail(&cause.to_string());
         }

@@ -10,6 +10,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Resource as Rlimit, getrlimit};
@@ -24,16 +25,28 @@ use super::wire::Key;
 /// The ledger's device for what NICs have locked, which `ulimit -l` bounds for all of them together.
 pub(super) const LOCKED_ON: &str = "nics";
 /// How long a refusal stands before the registration is tried again.
-const RETRY_AFTER: Duration = Duration::from_secs(2);
+pub(super) const RETRY_AFTER: Duration = Duration::from_secs(5);
 
 /// How much this process may lock, unless it may lock any amount.
-pub(super) fn lock_limit() -> Option<u64> {
+fn lock_limit() -> Option<u64> {
     let is_free =
         capabilities(None).is_ok_and(|its| its.effective.contains(CapabilitySet::IPC_LOCK));
     // Capabilities in a user namespace, whose map is not the whole range, do not lift the limit.
     let is_real =
         || std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|it| it.contains("4294967295"));
     getrlimit(Rlimit::Memlock).current.filter(|_| !(is_free && is_real()))
+}
+
+/// Whether our own queues and buffers must be small to leave room under `ulimit -l`.
+pub(super) fn is_locking_tight() -> bool {
+    lock_limit().is_some_and(|limit| limit < 256 << 20)
+}
+
+/// Claims the memory that a driver pins for a queue, whose length it rounds up.
+pub(super) fn lock_queue(entries: u32, entry_bytes: u64) -> Result<Claim> {
+    ledger::set_device_limit(Resource::LockedBytes, LOCKED_ON, lock_limit());
+    let len_bytes = u64::from(entries).next_power_of_two() * entry_bytes;
+    ledger::claim(Resource::LockedBytes, LOCKED_ON, "rdma queues", len_bytes)
 }
 
 /// Some tensors, as one NIC reaches them.
@@ -114,8 +127,11 @@ fn register(
     };
     // A GPU's pages come through a dma-buf, or else through a kernel module such as nvidia-peermem.
     let dma_buf = memory.map_or(Ok(None), Memory::open_to_nic)?;
-    let direct =
-        dma_buf.as_ref().and_then(|it| attempt(Source::DmaBuf(it.file.as_fd(), it.offset)).ok());
+    let mut through_dma_buf = "the GPU's driver makes none".to_owned();
+    let direct = dma_buf.as_ref().and_then(|it| {
+        let made = attempt(Source::DmaBuf(it.file.as_fd(), it.offset));
+        made.map_err(|cause| through_dma_buf = cause.to_string()).ok()
+    });
     direct.map_or_else(|| attempt(Source::Addresses), Ok).map_err(|cause| {
         Arc::into_inner(owner).into_iter().flat_map(|(_, claims)| claims).for_each(Claim::withdraw);
         match is_on_host {
@@ -123,7 +139,8 @@ fn register(
             false => Error::new(
                 ErrorKind::Device,
                 format_args!(
-                    "{} cannot reach GPU memory by dma-buf or nvidia-peermem: {cause}",
+                    "{} cannot reach GPU memory by dma-buf ({through_dma_buf}) or by \
+                     nvidia-peermem ({cause})",
                     nic.name
                 ),
             ),
@@ -191,7 +208,7 @@ pub(super) fn register_in_pool(nic: &Nic, memories: &[Memory]) -> Result<Arc<Key
 
 #[derive(Default)]
 struct Made {
-    /// By NIC and tensor.
+    /// By NIC and tensor, for handles to parts of a list to share.
     alone: HashMap<(u64, usize), Arc<MemoryRegion>>,
     /// By NIC and tensors.
     keys: HashMap<(u64, Range<usize>), Outcome>,
@@ -207,12 +224,20 @@ pub(crate) struct Registrations {
     remote: Option<Rights>,
     /// Whether a pool tensor shares the registration of its whole slab.
     uses_slabs: bool,
+    /// Set when a NIC would not bind windows on them.
+    pub(super) shun_windows: AtomicBool,
     made: Lock<Option<Made>>,
 }
 
 impl Registrations {
     fn new(holder: Arc<str>, remote: Option<Rights>, uses_slabs: bool) -> Self {
-        Self { holder, remote, uses_slabs, made: Lock::new(Some(Made::default())) }
+        Self {
+            holder,
+            remote,
+            uses_slabs,
+            shun_windows: false.into(),
+            made: Lock::new(Some(Made::default())),
+        }
     }
 
     /// For this process's requests, and to open windows on.
@@ -237,7 +262,8 @@ impl Registrations {
 
     /// Lets go of them. Those that a request or a window still needs end with it.
     pub(crate) fn close(&self) {
-        let _made = self.made.lock().take();
+        // Under the lock, so that a second caller too returns only when they are gone.
+        *self.made.lock() = None;
     }
 
     /// The keys of `count` tensors from `first` on, or why there are none, if that is known.
@@ -245,6 +271,15 @@ impl Registrations {
         match self.made.lock().as_ref()?.keys.get(&(nic.key, first..first + count))? {
             Ok(keys) => Some(Ok(keys.clone())),
             Err((since, cause)) => (since.elapsed() < RETRY_AFTER).then(|| Err(cause.clone())),
+        }
+    }
+
+    /// Makes them if need be. It never holds keys that a peer has, which would keep them from ending.
+    pub(super) fn prepare(&self, nic: &Nic, first: usize, memories: &[Memory]) {
+        let key = (nic.key, first..first + memories.len());
+        if self.made.lock().as_ref().is_some_and(|made| !matches!(made.keys.get(&key), Some(Ok(_))))
+        {
+            let _ = self.register(nic, first, memories);
         }
     }
 
@@ -261,6 +296,13 @@ impl Registrations {
         let mut new = Vec::new();
         let keys = register_all(nic, memories, (self.uses_slabs, &self.holder), |index, _| {
             let (memory, key) = (&memories[index], (nic.key, first + index));
+            if memory.device().is_host() && !nic.device.survives_fork() && memory.slab().is_none() {
+                return Err(Error::new(
+                    ErrorKind::System,
+                    "on this kernel a fork would take registered pages from under the NIC; allocate \
+                     with tensorweir.empty(), or set RDMAV_FORK_SAFE=1",
+                ));
+            }
             let known = self.made.lock().as_ref().and_then(|made| made.alone.get(&key).cloned());
             let local = if memory.is_writable() { Rights::LocalWrite } else { Rights::LocalRead };
             let make =
@@ -268,7 +310,7 @@ impl Registrations {
             known.map_or_else(make, Ok).inspect(|region| new.push((key, region.clone())))
         });
         if let Some(made) = &mut *self.made.lock() {
-            made.alone.extend(new.drain(..).filter(|_| keys.is_ok()));
+            made.alone.extend(new.drain(..).filter(|_| keys.is_ok() && self.remote.is_none()));
             let outcome = keys.clone().map_err(|cause| (Instant::now(), cause));
             made.keys.insert((nic.key, first..first + memories.len()), outcome);
         }

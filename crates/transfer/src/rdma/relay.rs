@@ -85,9 +85,9 @@ impl Relay {
         self.wake();
     }
 
+    /// Each trip holds the relay, wherever it is.
     pub(super) fn is_busy(&self) -> bool {
-        let state = self.state.lock();
-        !(state.ways.is_empty() && state.asked.is_empty())
+        self.me.strong_count() > 1 || !self.state.lock().ways.is_empty()
     }
 
     /// Starts the next chunk that there are slots for, and says whether anything was done.
@@ -220,13 +220,16 @@ impl Relay {
         let stale: VecDeque<_>;
         (state.ways, stale) =
             state.ways.drain(..).partition(|(way, ..)| way.leg.segment().is_some());
+        let has_ways = !state.ways.is_empty();
         drop((state, stale));
         for (asked, reason) in given_up {
             if let Asked::Trip(trip) = asked {
                 trip.fail(&reason, false);
             }
         }
-        self.wake();
+        if has_ways {
+            self.wake();
+        }
     }
 
     pub(super) fn close(&self, error: &Error, peer_ended: bool) {

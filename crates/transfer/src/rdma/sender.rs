@@ -13,8 +13,8 @@ use tensorweir_memory::{Error, Lock};
 use tensorweir_verbs::{Fault, Request};
 
 use super::poller::{Cause, Ids, Port, Route};
-use super::threads;
 use super::trip::{CHUNK_SPANS, Trip, Way};
+use crate::tasks::Thread;
 
 /// Five chunks, each with the read that follows a write. 64 of these fill a queue of 2^14 entries.
 pub(super) const DEPTH: u32 = 5 * CHAIN as u32;
@@ -48,9 +48,19 @@ pub(super) struct Failure {
     pub(super) cause: String,
     /// The number of the request that the other end refused, if that is why.
     refused: Option<u64>,
+    /// Whether its own NIC would not take or carry out a request.
+    pub(super) is_rejection: bool,
 }
 
 impl Failure {
+    fn new(cause: impl ToString) -> Self {
+        Self { cause: cause.to_string(), refused: None, is_rejection: false }
+    }
+
+    fn not_taken(cause: &io::Error) -> Self {
+        Self { is_rejection: true, ..Self::new(format_args!("a request was not taken: {cause}")) }
+    }
+
     pub(super) fn is_refusal(&self) -> bool {
         self.refused.is_some()
     }
@@ -154,7 +164,7 @@ impl<Q: SendQueue> Sender<Q> {
         ));
         let posted = port.post(count as u64, |ids| post(queue, ids));
         drop(guard);
-        posted.unwrap_or_else(|cause| self.fail(&format!("a request was not taken: {cause}")));
+        posted.unwrap_or_else(|cause| self.record(Failure::not_taken(&cause)));
     }
 
     fn pump(&self, mut state: MutexGuard<'_, State<Q>>) {
@@ -173,7 +183,7 @@ impl<Q: SendQueue> Sender<Q> {
     }
 
     pub(super) fn fail(&self, cause: &str) {
-        self.record(Failure { cause: cause.to_owned(), refused: None });
+        self.record(Failure::new(cause));
     }
 
     fn record(&self, failure: Failure) {
@@ -189,9 +199,7 @@ impl<Q: SendQueue> Sender<Q> {
     /// been drained and destroyed, `then` is run on the control thread. Call it once.
     pub(super) fn fence(&self, then: impl FnOnce(Wreck) + Send + 'static) -> VecDeque<Work> {
         let (mut state, held) = (self.state.lock(), self.me.upgrade());
-        state
-            .failure
-            .get_or_insert_with(|| Failure { cause: "it was closed".into(), refused: None });
+        state.failure.get_or_insert_with(|| Failure::new("it was closed"));
         state.fencing = Some(Box::new(move |wreck| {
             then(wreck);
             drop(held);
@@ -215,7 +223,10 @@ impl<Q: SendQueue> Sender<Q> {
             Cargo::Errand(_) => None,
         };
         let wreck = flying.into_iter().filter_map(trip).collect();
-        then.expect("only a fence detaches it")(wreck);
+        // A lease whose queue pair could not be made is drained too.
+        if let Some(then) = then {
+            then(wreck);
+        }
     }
 }
 
@@ -244,8 +255,7 @@ impl<Q: SendQueue> State<Q> {
         self.flying_bytes += trip.chunk.window.len_bytes;
         self.flying.push_back((Cargo::Trip(trip), port.posted()..port.posted() + count));
         if let Err(cause) = port.post(count, |ids| queue.post(&self.requests, ids)) {
-            let cause = format!("a request was not taken: {cause}");
-            (self.failure, afterwards.has_failed) = (Some(Failure { cause, refused: None }), true);
+            (self.failure, afterwards.has_failed) = (Some(Failure::not_taken(&cause)), true);
         }
         true
     }
@@ -285,16 +295,17 @@ impl<Q: SendQueue> Route for Sender<Q> {
             Cause::Request(number, fault) => Failure {
                 cause: fault.to_string(),
                 refused: (fault == Fault::REFUSED).then_some(number),
+                is_rejection: ![Fault::REFUSED, Fault::FLUSHED, Fault::UNANSWERED].contains(&fault),
             },
             Cause::Queue(cause) => {
-                Failure { cause: format!("its completion queue failed: {cause}"), refused: None }
+                Failure::new(format_args!("its completion queue failed: {cause}"))
             }
         });
     }
 
     fn drained(&self) {
         if let Some(sender) = self.me.upgrade() {
-            threads::control().run(move || sender.destroy());
+            Thread::Control.run(move || sender.destroy());
         }
     }
 }

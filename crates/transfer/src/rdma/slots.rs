@@ -8,14 +8,14 @@ use std::sync::{Arc, Weak};
 use tensorweir_memory::fork::PerProcess;
 use tensorweir_memory::{Lock, Memory, Result, pool};
 
-use super::registration::{Registrations, lock_limit};
+use super::registration::{Registrations, is_locking_tight};
 use super::relay::Relay;
 use super::wire::SLOT_BYTES;
 
 const ARENA_SLOTS: usize = 32;
 /// Where small pages or `ulimit -l` make a NIC's budgets tight.
 const TIGHT_ARENA_SLOTS: usize = 8;
-const TIGHT_BELOW_BYTES: u64 = 256 << 20;
+
 const HOLDER: &str = "rdma staging";
 
 #[derive(Default)]
@@ -51,7 +51,7 @@ impl Slots {
         }
         let mut memory = pool::allocate(TIGHT_ARENA_SLOTS * SLOT_BYTES, HOLDER)?;
         let is_huge = memory.page_bytes() > SLOT_BYTES;
-        if is_huge && lock_limit().is_none_or(|limit| limit >= TIGHT_BELOW_BYTES) {
+        if is_huge && !is_locking_tight() {
             memory = pool::allocate(ARENA_SLOTS * SLOT_BYTES, HOLDER).unwrap_or(memory);
         }
         let count = memory.len_bytes() / SLOT_BYTES;

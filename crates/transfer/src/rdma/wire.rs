@@ -1,6 +1,7 @@
 //! What the two ends of a link say to set RDMA up. Every ask gets one answer, in any order.
 
 use serde::{Deserialize, Serialize};
+use tensorweir_memory::{Locality, Memory};
 use tensorweir_verbs::Gid;
 
 use crate::plan::Extent;
@@ -15,11 +16,37 @@ pub(crate) const SLOT_BYTES: usize = 256 << 10;
 /// The slots of an owner's mailbox.
 pub(crate) const MAILBOX_SLOTS: usize = 4;
 
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Locality")]
+struct LocalityFields {
+    node: Option<u64>,
+    bus: Option<String>,
+}
+
+/// Where a port or a tensor is in its machine.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Spot(#[serde(with = "LocalityFields")] pub(crate) Locality);
+
+impl Spot {
+    /// Of the first of these that has bytes.
+    pub(crate) fn of(memories: &[Memory]) -> Self {
+        Self(
+            memories
+                .iter()
+                .find(|memory| memory.len_bytes() > 0)
+                .map(Memory::locality)
+                .unwrap_or_default(),
+        )
+    }
+}
+
 /// A port, as its engine describes it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Card {
     pub(crate) name: String,
     pub(crate) is_ethernet: bool,
+    pub(crate) is_active: bool,
+    pub(crate) place: Spot,
     /// The best first.
     pub(crate) gids: Vec<Gid>,
 }

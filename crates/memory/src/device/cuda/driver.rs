@@ -45,6 +45,10 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
+pub(super) fn is_exiting() -> bool {
+    IS_EXITING.load(SeqCst)
+}
+
 fn calls_running() -> &'static AtomicUsize {
     static RUNNING: PerProcess<AtomicUsize> = PerProcess::new();
     RUNNING.get_or_init(AtomicUsize::default)
@@ -144,7 +148,7 @@ impl Scope {
     /// The driver must have been loaded.
     pub(super) fn enter(context: Option<CUcontext>) -> Result<Self> {
         calls_running().fetch_add(1, SeqCst);
-        if IS_EXITING.load(SeqCst) {
+        if is_exiting() {
             calls_running().fetch_sub(1, SeqCst);
             return Err(unusable("the process is exiting"));
         }

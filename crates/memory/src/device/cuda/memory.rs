@@ -16,7 +16,7 @@ use super::driver::{
     cuMemHostRegister_v2, cuMemHostUnregister, cuPointerGetAttributes, cuPointerSetAttribute,
 };
 use super::queue::CudaQueue;
-use crate::device::backend::{Allocation, Backend, Held, Queue};
+use crate::device::backend::{Allocation, Backend, Held, Kernel, Queue};
 use crate::device::{Device, DmaBuf, Lane, Ticket};
 use crate::{Bytes, Error, ErrorKind, Locality, Memory, Result};
 
@@ -34,6 +34,17 @@ impl Drop for Undo {
     }
 }
 
+/// An undoing that waits for every kernel of the process.
+struct Release(Undo);
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        if crate::workers::is_runtime_thread() {
+            self.0.gpu.let_program_catch_up();
+        }
+    }
+}
+
 /// What the driver knows of an address. All zeros if nothing.
 #[derive(Default)]
 struct Attributes {
@@ -47,7 +58,7 @@ struct Attributes {
 
 impl Gpu {
     fn held(&'static self, address: usize, call: fn(usize) -> CUresult) -> Held {
-        Held { address, _release: Box::new(Undo { gpu: self, what: address, call }) }
+        Held { address, _release: Box::new(Release(Undo { gpu: self, what: address, call })) }
     }
 
     fn attributes(&self, address: usize) -> Result<Attributes> {
@@ -216,6 +227,10 @@ impl Backend for Gpu {
         // SAFETY: the descriptor is new, and ours.
         let file = unsafe { OwnedFd::from_raw_fd(fd) };
         Ok(Some(DmaBuf { file, offset: address - start }))
+    }
+
+    fn has_loaded(&self, kernel: &'static Kernel, load: bool) -> Result<bool> {
+        if load { self.function(kernel).map(|_| true) } else { Ok(self.is_loaded(kernel)) }
     }
 
     fn locality(&self) -> Locality {

@@ -34,7 +34,7 @@ pub(super) struct Gpu {
     locality: Locality,
     epoch: Epoch,
     lanes: [OnceLock<Arc<dyn Queue>>; Lane::ALL.len()],
-    kernels: Lock<queue::Loaded>,
+    kernels: queue::Loaded,
     /// Whether its kernels reach each other GPU that has been asked about.
     peers: Lock<HashMap<u32, bool>>,
 }
@@ -118,7 +118,7 @@ impl Gpu {
             locality: locate(device).unwrap_or_default(),
             epoch: Epoch::current(),
             lanes: Default::default(),
-            kernels: Lock::default(),
+            kernels: queue::Loaded::default(),
             peers: Lock::default(),
         })
     }

@@ -20,25 +20,29 @@ use super::driver::{
 };
 use super::memory::Undo;
 use crate::device::backend::{Kernel, Mark, Queue};
-use crate::{Error, Result};
+use crate::{Error, Lock, Result};
 
 const MAX_ARGUMENTS: usize = 32;
 
 /// Modules by the address of their PTX, and functions by that of their kernel. None is unloaded.
 #[derive(Default)]
 pub(super) struct Loaded {
-    modules: HashMap<usize, usize>,
-    functions: HashMap<usize, usize>,
+    modules: Lock<HashMap<usize, usize>>,
+    functions: Lock<HashMap<usize, usize>>,
 }
 
 impl Gpu {
+    pub(super) fn is_loaded(&self, kernel: &'static Kernel) -> bool {
+        self.kernels.functions.lock().contains_key(&ptr::from_ref(kernel).addr())
+    }
+
     /// The first use of a module compiles it, and waits for the kernels that are queued.
-    fn function(&self, kernel: &'static Kernel) -> Result<CUfunction> {
-        let Loaded { modules, functions } = &mut *self.kernels.lock();
+    pub(super) fn function(&self, kernel: &'static Kernel) -> Result<CUfunction> {
         let (module_key, key) = (kernel.ptx.as_ptr().addr(), ptr::from_ref(kernel).addr());
-        if let Some(&function) = functions.get(&key) {
+        if let Some(&function) = self.kernels.functions.lock().get(&key) {
             return Ok(function as CUfunction);
         }
+        let mut modules = self.kernels.modules.lock();
         let mut module = modules.get(&module_key).copied().unwrap_or(0) as CUmodule;
         if module.is_null() {
             let ptx = CString::new(kernel.ptx).expect("PTX is text");
@@ -51,8 +55,21 @@ impl Gpu {
         // SAFETY: the module is loaded, and the name is a C string.
         let find = || unsafe { cuModuleGetFunction(&mut function, module, kernel.name.as_ptr()) };
         self.call("find a kernel", find)?;
-        functions.insert(key, function as usize);
+        self.kernels.functions.lock().insert(key, function as usize);
         Ok(function)
+    }
+
+    /// Waits, without holding up other threads, for what the program has on the default stream. A
+    /// release would wait for it too, and keep every other call out meanwhile: for ever, if that work
+    /// is a collective with the peer whose death is the reason for the release.
+    pub(super) fn let_program_catch_up(&'static self) {
+        // SAFETY: the default stream always exists.
+        let queue = unsafe { CudaQueue::borrow(self, 0) };
+        if let Ok(Some(mark)) =
+            queue.and_then(|queue| if queue.is_idle()? { Ok(None) } else { queue.record() })
+        {
+            let _ = crate::Event::new(mark, Vec::new()).wait();
+        }
     }
 
     /// Asks whether work has run.
@@ -172,6 +189,8 @@ struct CudaMark(Undo);
 impl Mark for CudaMark {
     fn has_passed(&self) -> Result<bool> {
         // SAFETY: the event is alive.
-        self.0.gpu.query(|| unsafe { cuEventQuery(self.0.what as _) })
+        let passed = self.0.gpu.query(|| unsafe { cuEventQuery(self.0.what as _) });
+        // The work may still be running, though nobody may ask any more.
+        if passed.is_err() && super::driver::is_exiting() { Ok(false) } else { passed }
     }
 }
