@@ -337,7 +337,7 @@ def footprint():
         "descriptors": len(os.listdir("/proc/self/fd")),
         "threads": len(os.listdir("/proc/self/task")),
         "shared mappings": Path("/proc/self/maps").read_text().count("memfd:tensorweir"),
-        "ledger": {row.resource: row.used for row in tw.usage()},
+        "ledger": {row.resource: used(row.resource) for row in tw.usage()},
     }
 
 

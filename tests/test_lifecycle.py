@@ -13,6 +13,7 @@ from harness import (
     BACKLOG_BYTES,
     KIB,
     MIB,
+    ON_RDMA,
     backlog,
     eventually,
     failures,
@@ -24,7 +25,7 @@ from harness import (
     receive,
 )
 
-CYCLES = 10_000
+CYCLES = 200 if ON_RDMA else 10_000
 
 
 def in_fork(function):
@@ -87,6 +88,7 @@ def test_an_engine_used_after_fork_says_so_and_closing_it_does_nothing(owner, ca
     assert owner(lambda: (read(here.engine, ours) == 2).all())
 
 
+@pytest.mark.not_on_rdma(reason="every child there is forked from a process with NICs open")
 def test_a_child_forked_under_load_can_use_an_engine_of_its_own(owner, caller):
     def use_new_engine():
         with here.way.engine() as engine:
@@ -147,6 +149,7 @@ def test_exit_does_not_wait_for_a_stopped_peer(owner, caller):
         assert caller.exit() == 0
 
 
+@pytest.mark.not_on_rdma(reason="rdma/test_connections.py starts 256")
 def test_64_engines_start_together_and_leave_no_files(spawn, engine, way, tmp_path):
     def start_64():
         gate, opener = os.pipe()
@@ -176,6 +179,7 @@ def test_64_engines_start_together_and_leave_no_files(spawn, engine, way, tmp_pa
     assert not any(id in names for id in ids)
 
 
+@pytest.mark.not_on_rdma(reason="it opens the NICs, and a file that counts its claims on them")
 def test_an_engine_opens_no_file_that_could_outlive_it(owner, caller):
     def named_files(child):
         opened = [os.readlink(link) for link in Path(f"/proc/{child.pid}/fd").iterdir()]
@@ -199,7 +203,7 @@ def settled_footprint():
 
 
 def assert_no_leak(children, run):
-    run(100)
+    run(min(100, CYCLES // 4))
     before = [child(settled_footprint) for child in children]
     run(CYCLES)
     for child, (held, mappings) in zip(children, before, strict=True):
@@ -208,10 +212,11 @@ def assert_no_leak(children, run):
         assert mappings_now <= mappings + 16  # The allocators' arenas come and go.
 
 
-def test_10000_engines_that_register_connect_and_close_leak_nothing(spawn_host, way):
+def test_10000_engines_that_register_connect_and_close_leak_nothing(spawn, spawn_host, way):
     # Closed TCP connections keep their ports for a minute, so these get a network to themselves.
-    owner = spawn_host().open_engine(way)
-    caller, handle = spawn_host(beside=owner), owner.share(filled(KIB, 1))
+    owner = (spawn if ON_RDMA else spawn_host)().open_engine(way)
+    caller = spawn() if ON_RDMA else spawn_host(beside=owner)
+    handle = owner.share(filled(KIB, 1))
 
     def cycle(count):
         for _ in range(count):

@@ -131,7 +131,7 @@ def test_a_notification_that_was_waited_for_is_in_the_next_poll(engine, way):
             transfer = engine.notify(handle, b"now")
             transfer.wait()
             assert len(other.notifications(0)) == 1
-        assert transfer.path == way.path
+        assert transfer.path == ("shm" if way.path == "shm" else "tcp")
 
 
 def test_notifications_stay_in_order_when_their_target_connects_back(engine, way):

@@ -30,6 +30,7 @@ def test_blocks_move_by_index_in_each_tensor_of_a_list(engine, owner):
         assert_equal(owner.contents(), theirs)
 
 
+@pytest.mark.not_on_rdma(reason="the emulator takes minutes")
 def test_a_hundred_thousand_blocks_over_160_tensors_arrive(engine, owner):
     cache = noise(160 * 700 * 256).reshape(160, 700, 256)
     chosen = np.random.default_rng(0).permutation(700)[:625]

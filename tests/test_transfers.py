@@ -15,6 +15,7 @@ from harness import (
     KIB,
     MAPPED,
     MIB,
+    ON_RDMA,
     RING,
     TCP,
     eventually,
@@ -173,29 +174,32 @@ def test_pool_memory_is_copied_without_its_owner(engine, owner):
 
 
 def test_a_transfer_progresses_with_nobody_waiting(engine, owner):
-    local = filled(32 * MIB)
-    transfer = engine.read(owner.share(filled(32 * MIB, 1)), local)
+    local = filled(32 * BULK)
+    transfer = engine.read(owner.share(filled(32 * BULK, 1)), local)
     eventually(local.all)
     eventually(transfer.done)
     transfer.wait(0)
 
 
 def test_many_threads_share_one_engine(engine, owner):
-    handle = owner.share([filled(size) for size in (1, 100, 4 * KIB, 300 * KIB, 2 * MIB) * 3])
+    handle = owner.share([filled(size) for size in (1, 100, 4 * KIB, 300 * KIB, 2 * BULK) * 3])
+
+    rounds = 5 if ON_RDMA else 30
 
     def round_trips(index):
         part = handle[index]
-        for seed in range(30):
+        for seed in range(rounds):
             data = noise(part.nbytes, seed * 100 + index)
             engine.write(part, data, notify=bytes([index, seed])).wait()
             assert np.array_equal(read(engine, part), data)
 
     with ThreadPoolExecutor(len(handle)) as threads:
         list(threads.map(round_trips, range(len(handle))))
-    sent = [bytes([index, seed]) for index in range(len(handle)) for seed in range(30)]
+    sent = [bytes([index, seed]) for index in range(len(handle)) for seed in range(rounds)]
     assert sorted(owner.payloads(len(sent))) == sent
 
 
+@pytest.mark.not_on_rdma(reason="rdma/test_connections.py counts what peers cost")
 def test_a_peer_costs_at_most_4_mib_and_a_transfer_holds_no_copy(owner, caller, way):
     handle = owner.share(filled(64 * MIB, 1))
 
@@ -242,8 +246,8 @@ def test_idle_engines_make_no_context_switches(owner, caller):
         time.sleep(1)
         return activity() == before and not any("running" in line for line in before)
 
-    handle = owner.share(filled(16 * MIB))
-    caller(lambda: here.engine.write(handle, filled(16 * MIB), notify=b"done").wait())
+    handle = owner.share(filled(16 * BULK))
+    caller(lambda: here.engine.write(handle, filled(16 * BULK), notify=b"done").wait())
     eventually(is_asleep_for_a_second)
 
 

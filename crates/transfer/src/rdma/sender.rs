@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, MutexGuard, Weak};
+use std::sync::{Arc, MutexGuard, OnceLock, Weak};
 
 use tensorweir_memory::{Error, Lock};
 use tensorweir_verbs::{Fault, Request};
@@ -77,7 +77,6 @@ struct State<Q> {
     flying: VecDeque<(Cargo, std::ops::Range<u64>)>,
     flying_bytes: usize,
     requests: Vec<Request>,
-    failure: Option<Failure>,
     /// Who is told when it is fenced. Holds the sender until then.
     fencing: Option<Box<dyn FnOnce(Wreck) + Send>>,
 }
@@ -85,6 +84,8 @@ struct State<Q> {
 pub(super) struct Sender<Q> {
     me: Weak<Self>,
     state: Lock<State<Q>>,
+    /// Read without the lock, which a thread that posts keeps busy.
+    failure: OnceLock<Failure>,
     /// How many chunks it has carried.
     carried: AtomicU64,
     on_failure: Box<dyn Fn() + Send + Sync>,
@@ -94,7 +95,7 @@ pub(super) struct Sender<Q> {
 #[derive(Default)]
 struct Afterwards {
     ended: Vec<(Trip, Option<Error>)>,
-    has_failed: bool,
+    failure: Option<Failure>,
 }
 
 impl<Q: SendQueue> Sender<Q> {
@@ -106,11 +107,16 @@ impl<Q: SendQueue> Sender<Q> {
             flying: VecDeque::new(),
             flying_bytes: 0,
             requests: Vec::with_capacity(CHAIN),
-            failure: None,
             fencing: None,
         };
         let (state, on_failure) = (Lock::new(state), Box::new(on_failure));
-        Arc::new_cyclic(|me| Self { me: me.clone(), state, carried: 0.into(), on_failure })
+        Arc::new_cyclic(|me| Self {
+            me: me.clone(),
+            state,
+            failure: OnceLock::new(),
+            carried: 0.into(),
+            on_failure,
+        })
     }
 
     pub(super) fn start(&self, queue: Q, port: Port) {
@@ -120,11 +126,11 @@ impl<Q: SendQueue> Sender<Q> {
     /// Its queue, unless it has failed.
     pub(super) fn queue(&self) -> Option<Q> {
         let state = self.state.lock();
-        state.attached.as_ref().filter(|_| state.failure.is_none()).map(|(queue, _)| queue.clone())
+        state.attached.as_ref().filter(|_| self.failure().is_none()).map(|(queue, _)| queue.clone())
     }
 
-    pub(super) fn failure(&self) -> Option<Failure> {
-        self.state.lock().failure.clone()
+    pub(super) fn failure(&self) -> Option<&Failure> {
+        self.failure.get()
     }
 
     pub(super) fn carried(&self) -> u64 {
@@ -132,13 +138,13 @@ impl<Q: SendQueue> Sender<Q> {
     }
 
     pub(super) fn is_busy(&self) -> bool {
-        !self.state.lock().flying.is_empty()
+        self.state.try_lock().is_none_or(|state| !state.flying.is_empty())
     }
 
     /// Takes work, or hands it back if it has failed.
     pub(super) fn submit(&self, work: Work) -> Option<Work> {
         let mut state = self.state.lock();
-        if state.failure.is_some() {
+        if self.failure().is_some() {
             return Some(work);
         }
         state.work.push_back(work);
@@ -155,7 +161,9 @@ impl<Q: SendQueue> Sender<Q> {
         done: impl FnOnce() + Send + 'static,
     ) {
         let mut guard = self.state.lock();
-        let State { attached: Some((queue, port)), failure: None, flying, .. } = &mut *guard else {
+        let (State { attached: Some((queue, port)), flying, .. }, None) =
+            (&mut *guard, self.failure())
+        else {
             return;
         };
         flying.push_back((
@@ -163,13 +171,20 @@ impl<Q: SendQueue> Sender<Q> {
             port.posted()..port.posted() + count as u64,
         ));
         let posted = port.post(count as u64, |ids| post(queue, ids));
+        let has_failed =
+            posted.is_err_and(|cause| self.failure.set(Failure::not_taken(&cause)).is_ok());
         drop(guard);
-        posted.unwrap_or_else(|cause| self.record(Failure::not_taken(&cause)));
+        if has_failed {
+            (self.on_failure)();
+        }
     }
 
     fn pump(&self, mut state: MutexGuard<'_, State<Q>>) {
         let mut afterwards = Afterwards::default();
-        while state.post_next(&mut afterwards) {}
+        while self.failure().is_none() && state.post_next(&mut afterwards) {}
+        // Under the lock: a later request that succeeded would vouch for those that were not taken.
+        let has_failed =
+            afterwards.failure.is_some_and(|failure| self.failure.set(failure).is_ok());
         drop(state);
         for (trip, error) in afterwards.ended {
             match error {
@@ -177,7 +192,7 @@ impl<Q: SendQueue> Sender<Q> {
                 None => trip.arrived(),
             }
         }
-        if afterwards.has_failed {
+        if has_failed {
             (self.on_failure)();
         }
     }
@@ -187,10 +202,7 @@ impl<Q: SendQueue> Sender<Q> {
     }
 
     fn record(&self, failure: Failure) {
-        let mut state = self.state.lock();
-        if state.failure.is_none() {
-            state.failure = Some(failure);
-            drop(state);
+        if self.failure.set(failure).is_ok() {
             (self.on_failure)();
         }
     }
@@ -199,7 +211,7 @@ impl<Q: SendQueue> Sender<Q> {
     /// been drained and destroyed, `then` is run on the control thread. Call it once.
     pub(super) fn fence(&self, then: impl FnOnce(Wreck) + Send + 'static) -> VecDeque<Work> {
         let (mut state, held) = (self.state.lock(), self.me.upgrade());
-        state.failure.get_or_insert_with(|| Failure::new("it was closed"));
+        self.failure.get_or_init(|| Failure::new("it was closed"));
         state.fencing = Some(Box::new(move |wreck| {
             then(wreck);
             drop(held);
@@ -215,7 +227,7 @@ impl<Q: SendQueue> Sender<Q> {
         let attached = self.state.lock().attached.take();
         drop(attached);
         let mut state = self.state.lock();
-        let refused = state.failure.as_ref().and_then(|failure| failure.refused);
+        let refused = self.failure().and_then(|failure| failure.refused);
         let (flying, then) = (std::mem::take(&mut state.flying), state.fencing.take());
         drop(state);
         let trip = |(cargo, numbers): (Cargo, std::ops::Range<u64>)| match cargo {
@@ -233,7 +245,7 @@ impl<Q: SendQueue> Sender<Q> {
 impl<Q: SendQueue> State<Q> {
     /// Says whether to go on.
     fn post_next(&mut self, afterwards: &mut Afterwards) -> bool {
-        let (Some((queue, port)), None) = (&mut self.attached, &self.failure) else { return false };
+        let Some((queue, port)) = &mut self.attached else { return false };
         if port.credits() < CHAIN as u64 || self.flying_bytes >= FLYING_BYTES {
             return false;
         }
@@ -255,9 +267,9 @@ impl<Q: SendQueue> State<Q> {
         self.flying_bytes += trip.chunk.window.len_bytes;
         self.flying.push_back((Cargo::Trip(trip), port.posted()..port.posted() + count));
         if let Err(cause) = port.post(count, |ids| queue.post(&self.requests, ids)) {
-            (self.failure, afterwards.has_failed) = (Some(Failure::not_taken(&cause)), true);
+            afterwards.failure = Some(Failure::not_taken(&cause));
         }
-        true
+        afterwards.failure.is_none()
     }
 
     fn take_completed(&mut self, count: u64) -> Option<Cargo> {
