@@ -96,6 +96,22 @@ def limit_locked_memory():
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (8 * MIB, 8 * MIB))
 
 
+def test_pool_tensors_in_no_region_share_their_slabs_registration(spawn, child):
+    handle = spawn().open_engine(RDMA, nics=["rxe2"]).share(noise(KIB))
+    child.open_engine(RDMA, nics=["rxe0"])
+
+    def run():
+        here.tensors = [tw.empty(KIB, "uint8") for _ in range(20)]
+        for tensor in here.tensors:
+            here.engine.read(handle, tensor).wait()
+        return all(np.array_equal(tensor, noise(KIB)) for tensor in here.tensors)
+
+    assert child(run)
+    assert (entries(child, "pool"), entries(child, "pool", "memory_regions")) == (1, 1)
+    child(lambda: (delattr(here, "tensors"), tw.trim()))
+    assert entries(child, "pool") == 0
+
+
 def test_with_8_mib_of_locked_memory_both_ends_stage_and_warn_once(spawn):
     owner, caller = spawn(), spawn()
     for child, nic in (owner, "rxe2"), (caller, "rxe0"):

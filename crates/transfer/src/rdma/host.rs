@@ -254,7 +254,7 @@ impl Host {
         let make = || {
             let memory = pool::allocate(MAILBOX_SLOTS * SLOT_BYTES, "rdma mailboxes")?;
             memory.fill(0);
-            let local = Registrations::exact("rdma mailboxes");
+            let local = Registrations::local("rdma mailboxes");
             let opening =
                 rail.open([&local, &local.remote(true)], 0, std::slice::from_ref(&memory), true)?;
             Ok((opening, memory))

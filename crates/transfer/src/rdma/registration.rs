@@ -1,8 +1,9 @@
 //! Registering memory on a NIC, within its budgets.
 //!
 //! A registration claims translation entries, a region and locked bytes before the driver is called.
-//! None is found by address: a slab's hangs on the slab, and any other on the region whose tensor it
-//! is. Only the registering thread makes them, so none is made twice.
+//! None is found by address: a slab's hangs on the slab, and serves pool tensors that are in no region.
+//! A region's tensors each get their own, since Soft-RoCE holds a window only to the bounds of the
+//! registration under it. Only the registering thread makes them, so none is made twice.
 
 #![allow(unsafe_code)]
 
@@ -170,40 +171,29 @@ pub(super) fn known_in_pool(nic: &Nic, memories: &[Memory]) -> Option<Arc<Keys>>
     Some(Keys::new(memories, memories.iter().map(region).collect::<Option<_>>()?))
 }
 
-/// Finds or makes a registration for each tensor: its slab's if that is wanted and fits, and else
-/// the one that `alone` gives. If one cannot be had, no new slab stays registered.
-fn register_all(
-    nic: &Nic,
+/// A registration for each tensor that has bytes.
+fn for_each(
     memories: &[Memory],
-    (uses_slabs, holder): (bool, &str),
-    mut alone: impl FnMut(usize, Option<Error>) -> Result<Arc<MemoryRegion>>,
+    mut region: impl FnMut(usize, &Memory) -> Result<Arc<MemoryRegion>>,
 ) -> Result<Arc<Keys>> {
-    let mut tried = HashMap::new();
-    let mut region = |(index, memory): (usize, &Memory)| {
-        let Some((slab, _)) = memory.slab().filter(|_| uses_slabs) else {
-            return alone(index, None);
-        };
-        let (_, found) = tried.entry(slab.tag().id()).or_insert_with(|| {
-            let make = || register(nic, Pages::Slab(&slab), Rights::LocalWrite, holder);
-            (slab.clone(), slab.tag().attached(nic.key).map_or_else(make, Ok))
-        });
-        found.clone().or_else(|cause| alone(index, Some(cause)))
-    };
-    let regions = memories
-        .iter()
-        .enumerate()
-        .map(|it| (it.1.len_bytes() > 0).then(|| region(it)).transpose());
-    let regions = regions.collect::<Result<_>>()?;
-    for (slab, region) in tried.into_values() {
-        region.into_iter().for_each(|region| slab.tag().attach(nic.key, Box::new(region)));
-    }
-    Ok(Keys::new(memories, regions))
+    let each =
+        |(index, it): (usize, &Memory)| (it.len_bytes() > 0).then(|| region(index, it)).transpose();
+    Ok(Keys::new(memories, memories.iter().enumerate().map(each).collect::<Result<_>>()?))
 }
 
-/// Registers the slabs of pool tensors that belong to no region.
+/// Registers the slabs of pool tensors. If one does not fit, no new one stays registered.
 pub(super) fn register_in_pool(nic: &Nic, memories: &[Memory]) -> Result<Arc<Keys>> {
-    let not_pool = || Error::invalid("it is not pool memory");
-    register_all(nic, memories, (true, "pool"), |_, cause| Err(cause.unwrap_or_else(not_pool)))
+    let mut made = HashMap::new();
+    let keys = for_each(memories, |_, memory| {
+        let (slab, _) = memory.slab().ok_or_else(|| Error::invalid("it is not pool memory"))?;
+        let known = made.get(&slab.tag().id()).map(|(_, region)| Arc::clone(region));
+        let make = || register(nic, Pages::Slab(&slab), Rights::LocalWrite, "pool");
+        let region = known.or_else(|| slab.tag().attached(nic.key)).map_or_else(make, Ok)?;
+        made.insert(slab.tag().id(), (slab, region.clone()));
+        Ok(region)
+    })?;
+    made.into_values().for_each(|(slab, region)| slab.tag().attach(nic.key, Box::new(region)));
+    Ok(keys)
 }
 
 #[derive(Default)]
@@ -222,38 +212,26 @@ pub(crate) struct Registrations {
     holder: Arc<str>,
     /// Present if the registrations themselves have remote rights.
     remote: Option<Rights>,
-    /// Whether a pool tensor shares the registration of its whole slab.
-    uses_slabs: bool,
+
     /// Set when a NIC would not bind windows on them.
     pub(super) shun_windows: AtomicBool,
     made: Lock<Option<Made>>,
 }
 
 impl Registrations {
-    fn new(holder: Arc<str>, remote: Option<Rights>, uses_slabs: bool) -> Self {
-        Self {
-            holder,
-            remote,
-            uses_slabs,
-            shun_windows: false.into(),
-            made: Lock::new(Some(Made::default())),
-        }
+    fn new(holder: Arc<str>, remote: Option<Rights>) -> Self {
+        Self { holder, remote, shun_windows: false.into(), made: Lock::new(Some(Made::default())) }
     }
 
     /// For this process's requests, and to open windows on.
     pub(crate) fn local(holder: &str) -> Self {
-        Self::new(holder.into(), None, true)
-    }
-
-    /// The same for staging memory, which must fit where a slab does not.
-    pub(super) fn exact(holder: &str) -> Self {
-        Self::new(holder.into(), None, false)
+        Self::new(holder.into(), None)
     }
 
     /// For peers, where a NIC has no windows.
     pub(crate) fn remote(&self, writable: bool) -> Self {
         let rights = if writable { Rights::RemoteWrite } else { Rights::RemoteRead };
-        Self::new(self.holder.clone(), Some(rights), false)
+        Self::new(self.holder.clone(), Some(rights))
     }
 
     pub(super) fn holder(&self) -> &str {
@@ -294,8 +272,8 @@ impl Registrations {
             return known;
         }
         let mut new = Vec::new();
-        let keys = register_all(nic, memories, (self.uses_slabs, &self.holder), |index, _| {
-            let (memory, key) = (&memories[index], (nic.key, first + index));
+        let keys = for_each(memories, |index, memory| {
+            let key = (nic.key, first + index);
             if memory.device().is_host() && !nic.device.survives_fork() && memory.slab().is_none() {
                 return Err(Error::new(
                     ErrorKind::System,

@@ -55,7 +55,7 @@ impl Slots {
             memory = pool::allocate(ARENA_SLOTS * SLOT_BYTES, HOLDER).unwrap_or(memory);
         }
         let count = memory.len_bytes() / SLOT_BYTES;
-        let arena = Self::new(count, count / 2, Some((memory, Registrations::exact(HOLDER))));
+        let arena = Self::new(count, count / 2, Some((memory, Registrations::local(HOLDER))));
         *known = Arc::downgrade(&arena);
         Ok(arena)
     }

@@ -117,7 +117,7 @@ fn selections() -> Vec<(Selection, Vec<[u64; 3]>)> {
 }
 
 #[test]
-fn bytes_arrive_between_any_two_places_on_every_path() {
+fn bytes_arrive_between_any_two_places() {
     use Place::{Device as Gpu, Plain, Pool};
     type Case = (&'static [Path], &'static [Place], &'static [Place], Path);
     let cases: [Case; 11] = [
@@ -195,7 +195,7 @@ fn a_whole_scattered_plan_is_one_kernel() {
 }
 
 #[test]
-fn a_write_waits_for_the_kernel_that_computes_its_source() {
+fn a_write_waits_for_the_kernel_that_computes_its_source_on_every_path() {
     on_every_path(|setup, _| {
         let (target, source) = (setup.on_device(&[0; 4096]), setup.on_device(&[1; 4096]));
         let region = setup.owner.register(&target, RegionOptions::writable("test")).unwrap();
@@ -211,7 +211,7 @@ fn a_write_waits_for_the_kernel_that_computes_its_source() {
 }
 
 #[test]
-fn a_transfer_that_waits_for_a_kernel_can_be_cancelled_and_its_engine_closed() {
+fn a_transfer_that_waits_for_a_kernel_can_be_cancelled_and_its_engine_closed_on_every_path() {
     on_every_path(|setup, _| {
         let (target, source) = (setup.on_device(&[0; 64]), setup.on_device(&[1; 64]));
         let region = setup.owner.register(&target, RegionOptions::writable("test")).unwrap();
@@ -227,7 +227,7 @@ fn a_transfer_that_waits_for_a_kernel_can_be_cancelled_and_its_engine_closed() {
 }
 
 #[test]
-fn peers_wait_for_the_kernels_before_a_register_or_grant_and_for_no_others() {
+fn peers_wait_for_the_kernels_before_a_register_or_grant_and_for_no_others_on_every_path() {
     on_every_path(|setup, _| {
         let [early, late, ready, into, other] =
             [0, 0, 9, 1, 1].map(|it| setup.on_device(&[it; 64]));
@@ -296,24 +296,24 @@ fn nothing_lands_after(is_read: bool, end: impl Fn(&Setup, &tensorweir::Region, 
 }
 
 #[test]
-fn no_delayed_copy_lands_after_close() {
+fn no_delayed_copy_lands_after_close_on_every_path() {
     nothing_lands_after(false, |_, region, _| region.close().unwrap());
 }
 
 #[test]
-fn no_delayed_copy_lands_after_cancel() {
+fn no_delayed_copy_lands_after_cancel_on_every_path() {
     for is_read in [true, false] {
         nothing_lands_after(is_read, |_, _, all| all.iter().rev().for_each(Transfer::cancel));
     }
 }
 
 #[test]
-fn no_delayed_copy_lands_after_the_callers_engine_has_closed() {
+fn no_delayed_copy_lands_after_the_callers_engine_has_closed_on_every_path() {
     nothing_lands_after(true, |setup, _, _| setup.caller.close().unwrap());
 }
 
 #[test]
-fn a_device_that_fails_at_either_end_fails_the_transfer_and_nothing_else() {
+fn a_device_that_fails_at_either_end_fails_the_transfer_and_nothing_else_on_every_path() {
     on_every_path(|setup, path| {
         let broken = simulated::new(Behaviour::default());
         let (bad, good) = (tensor(broken, Place::Device, &[1; 64]), setup.on_device(&[2; 64]));
