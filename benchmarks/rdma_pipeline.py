@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from multiprocessing.connection import Connection
+from subprocess import DEVNULL
 
 import numpy as np
 
@@ -30,7 +31,7 @@ def perftest(verb: str, size: int, nics: list[str]) -> float:
     """MB/s, with its own default depth unless there are fewer messages."""
     command = [f"ib_{verb}_bw", "-F", "-N", "-s", str(size), "-n", str(TOTAL_BYTES // size)]
     command += ["--report_gbits", "--output=bandwidth"]
-    with subprocess.Popen([*command, "-d", nics[1]], stdout=subprocess.DEVNULL) as server:
+    with subprocess.Popen([*command, "-d", nics[1]], stdout=DEVNULL, stderr=DEVNULL) as server:
         for _ in range(50):
             time.sleep(0.2)
             client = [*command, "-d", nics[0], "127.0.0.1"]

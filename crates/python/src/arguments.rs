@@ -43,7 +43,10 @@ pub(crate) fn device(value: &Bound<'_, PyAny>) -> PyResult<tensorweir::Device> {
 
 /// A list of the names of paths.
 pub(crate) fn transports(value: &Bound<'_, PyAny>) -> PyResult<Vec<tensorweir::Path>> {
-    names("transports", "tcp", value)?.iter().map(|name| name.parse().or_raise(value.py())).collect()
+    names("transports", "tcp", value)?
+        .iter()
+        .map(|name| name.parse().or_raise(value.py()))
+        .collect()
 }
 
 /// Any iterable of strings but a string itself.
