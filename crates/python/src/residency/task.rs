@@ -59,7 +59,7 @@ impl Task {
 }
 
 /// About how much memory a task's argument or function holds: tensors and strings, also inside the
-/// usual containers and closures.
+/// usual containers.
 fn carried_bytes(value: &Bound<'_, PyAny>, depth: u8) -> u64 {
     const MAX_ITEMS: usize = 8;
     let py = value.py();
@@ -86,9 +86,10 @@ fn carried_bytes(value: &Bound<'_, PyAny>, depth: u8) -> u64 {
     } else if value.is_instance_of::<Block>() {
         0
     } else if value.is_callable() {
-        let held = [intern!(py, "__defaults__"), intern!(py, "args"), intern!(py, "keywords")];
-        let held = held.into_iter().filter_map(|name| value.getattr_opt(name).ok()?);
-        held.map(|it| carried_bytes(&it, depth - 1)).sum()
+        // A function's defaults, or else a partial's arguments. A missing name is slow to find.
+        let held = |name| Some(carried_bytes(&value.getattr_opt(name).ok()??, depth - 1));
+        let bound = || Some(held(intern!(py, "args"))? + held(intern!(py, "keywords"))?);
+        held(intern!(py, "__defaults__")).or_else(bound).unwrap_or(0)
     } else {
         let nbytes = value.getattr_opt(intern!(py, "nbytes"));
         nbytes.ok().flatten().and_then(|it| it.extract().ok()).unwrap_or(0)

@@ -98,8 +98,8 @@ impl State {
         events.push((stream, event));
     }
 
-    pub(super) fn events_of(&self, id: Id) -> impl Iterator<Item = &(usize, Event)> {
-        self.events.get(&id).into_iter().flatten()
+    pub(super) fn events_of(&self, id: Id) -> impl Iterator<Item = &Event> {
+        self.events.get(&id).into_iter().flatten().map(|(_, event)| event)
     }
 
     /// The error of a store that has failed since so many had.

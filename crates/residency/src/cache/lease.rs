@@ -56,8 +56,8 @@ pub struct Lease {
     memories: Vec<Memory>,
     cache: Handle,
     thread: ThreadId,
-    /// What a stream must wait for before it uses the memories, and whose work that is.
-    ready: Vec<(usize, Event)>,
+    /// What a stream must wait for before it uses the memories.
+    ready: Vec<Event>,
     streams: Option<Streams>,
 }
 
@@ -72,9 +72,8 @@ impl Lease {
         let (mut streams, mut stream) = (streams.lock(), stream.clone());
         let raw = stream.as_raw();
         if streams.iter().all(|known| (known.as_raw(), known.device()) != (raw, stream.device())) {
-            let is_near = self.cache.core()?.options.device == stream.device();
-            let mut others = self.ready.iter().filter(|(its, _)| *its != raw || !is_near);
-            others.try_for_each(|(_, event)| stream.wait(event))?;
+            // For its own events too: a new stream may have the handle of one that was destroyed.
+            self.ready.iter().try_for_each(|event| stream.wait(event))?;
             streams.push(stream);
         }
         Ok(())
@@ -82,7 +81,7 @@ impl Lease {
 
     fn wait(&self) -> Result<()> {
         let wait = |event: &Event| event.wait_until(&mut Deadline::after(None));
-        self.ready.iter().try_for_each(|(_, event)| wait(event).map_err(|_| interrupted())?)
+        self.ready.iter().try_for_each(|event| wait(event).map_err(|_| interrupted())?)
     }
 }
 
@@ -108,7 +107,7 @@ impl std::fmt::Debug for Lease {
 }
 
 impl State {
-    fn fetch_ahead(&self, needs: &[(Id, Access)]) {
+    pub(super) fn fetch_ahead(&self, needs: &[(Id, Access)]) {
         for &(id, _) in needs {
             std::hint::black_box(self.records.get(id as usize).map(|record| record.len_bytes));
             self.policy.fetch_ahead(id);

@@ -201,7 +201,7 @@ impl Handle {
     /// Starts a store from a GPU, after the kernels that were given the block.
     fn download(&self, state: &State, id: Id) {
         let (this, from, outward) = (self.clone(), state.memory(id), state.means().outward.clone());
-        let events: Vec<_> = state.events_of(id).map(|(_, event)| event.clone()).collect();
+        let events: Vec<_> = state.events_of(id).cloned().collect();
         let home = state.records[id as usize].home.clone();
         Crew::outward().post(move || {
             let home = this.save(&from, home, outward, &events);

@@ -91,6 +91,7 @@ impl<'a, T> Queue<'a, T> {
                 (core.put_bytes() - put_before, self.cache.needs(&task.read, &task.write));
             let mut state = core.state.lock();
             let told = needs.as_deref().ok().filter(|_| looks_ahead);
+            state.fetch_ahead(told.unwrap_or_default());
             let turn = told.map_or(Turn::Unannounced, |needs| state.policy.announce(needs));
             self.carried_bytes += task.carried_bytes.min(MAX_CARRIED_BYTES);
             self.put_bytes += put_bytes;

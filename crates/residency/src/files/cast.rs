@@ -73,8 +73,16 @@ impl Float {
         for batch in bytes.chunks(BATCH * self.size_bytes()) {
             let count = batch.len() / self.size_bytes();
             let converted = &mut converted[..count * to.size_bytes()];
-            self.widen(batch, &mut numbers[..count]);
-            to.narrow(&numbers[..count], converted);
+            if (self, to) == (Self::BF16, Self::F32) {
+                // By far the commonest, and only a shift.
+                let pairs = converted.as_chunks_mut().0.iter_mut().zip(batch.as_chunks().0);
+                pairs.for_each(|(to, &from)| {
+                    *to = (u32::from(u16::from_le_bytes(from)) << 16).to_ne_bytes()
+                });
+            } else {
+                self.widen(batch, &mut numbers[..count]);
+                to.narrow(&numbers[..count], converted);
+            }
             into.write(first * to.size_bytes(), converted);
             first += count;
         }

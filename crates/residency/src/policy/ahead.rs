@@ -68,9 +68,14 @@ impl Policy {
         let free_bytes = self.space.free_bytes();
 
         let lacks_loads = self.shelved_bytes[Shelf::Wanted as usize] <= free_bytes;
-        let is_tight = self.total_bytes > self.watermark.level_bytes();
-        self.has_absent() && lacks_loads
-            || is_tight && self.best_rank().is_some_and(|it| !it.is_announced())
+        if self.has_absent() && lacks_loads {
+            return true;
+        }
+        // If all fits, a victim is only ever written back, so the choice of a clean one is no matter.
+        let victim_matters = self.total_bytes > self.config.budget_bytes
+            || self.total_bytes > self.watermark.level_bytes()
+                && self.victim(Shelf::Held, None).is_some_and(|id| self[id].is_dirty());
+        victim_matters && self.best_rank().is_some_and(|it| !it.is_announced())
     }
 
     pub(super) fn has_room_in_flight(&self) -> bool {
