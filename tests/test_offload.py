@@ -67,6 +67,17 @@ class TestOnTheCpu(OnAnyDevice):
             assert ctypes.c_float.from_address(address).value == 1
         assert torch.equal(twin(x), resident(x))
 
+    def test_experts_are_right_when_all_are_used_or_changed_at_once(self):
+        model, x = nn.Module(), torch.randn(8, 3, WIDTH)
+        model.experts = nn.Parameter(torch.randn(8, WIDTH, WIDTH))
+        resident, offloaded, _ = self.pair(model, 0.3)
+        with offloaded, torch.no_grad():
+            for each in (model, resident):
+                each.experts.mul_(2)[1:4, 5].zero_()
+            assert torch.equal(x @ model.experts, x @ resident.experts)
+            chosen = torch.tensor([[7, -1], [0, 2]])
+            assert torch.equal(model.experts[chosen], resident.experts[chosen])
+
     def test_an_operator_may_take_more_weights_than_fit(self):
         model = Stack()
         resident, offloaded, _ = self.pair(model, 0.2)
@@ -97,6 +108,17 @@ def test_close_undoes_it():
     assert [it.bias.requires_grad for it in model.layers[4:6]] == [True, False]
     assert not any("forward" in vars(module) for module in model.modules())
     assert torch.equal(model(x), expected)
+
+
+def test_weights_that_share_their_data_are_one_block():
+    model, x = Stack(), torch.randn(4, WIDTH)
+    model.layers[7].weight.data = model.layers[2].weight.data.t()
+    expected = model(x)
+    with tw.torch.offload(model, "40 kb"), torch.no_grad():
+        assert torch.equal(model(x), expected)
+        model.layers[2].weight[0] = 5
+        assert model.layers[7].weight[:, 0].tolist() == [5] * WIDTH
+    assert model.layers[7].weight.data_ptr() == model.layers[2].weight.data_ptr()
 
 
 def test_close_gives_the_memory_back():

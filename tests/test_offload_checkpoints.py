@@ -176,6 +176,16 @@ def test_load_refuses_a_checkpoint_that_does_not_match(tmp_path, damage, message
         load(tmp_path, "200KiB")
 
 
+def test_load_initializes_a_new_head_only_if_told_to(tmp_path):
+    (resident := llama()).save_pretrained(tmp_path)
+    options = {"model_class": transformers.AutoModelForSequenceClassification, "num_labels": 3}
+    with pytest.raises(tw.CheckpointError, match=r"lacks 'score\.weight'"):
+        load(tmp_path, "200KiB", **options)
+    model, ids = load(tmp_path, "200KiB", strict=False, **options), torch.tensor([[4, 5]])
+    assert model(ids).logits.shape == (1, 3)
+    assert torch.equal(model.model(ids)[0], resident.model(ids)[0])
+
+
 def test_a_loaded_model_can_be_adapted_merged_and_saved(tmp_path):
     resident = llama()
     resident.save_pretrained(tmp_path / "base")

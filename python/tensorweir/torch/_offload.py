@@ -89,6 +89,7 @@ class Offloaded:
         self._cache, self._device = cache, device
         self._moved: list[tuple[Entry, torch.device]] = []
         self._linears: list[nn.Module] = []
+        self._restored: dict[Home, torch.UntypedStorage] = {}
 
     def _take(self, entries: list[Entry]) -> None:
         # One at a time, so that each original is freed before the next is copied.
@@ -96,7 +97,11 @@ class Offloaded:
             origin = _META if isinstance(entry.tensor, Pending) else entry.tensor.device
             values, entry.values = entry.values, torch.empty(0, device=_META)
             if not entry.stays:
-                _replace(entry, self._weight(entry, values))
+                twin = entry.twin.tensor if entry.twin and values is entry.tensor else None
+                if isinstance(twin, Weight):
+                    _replace(entry, Weight(twin._source, _meta_like(values)))
+                else:
+                    _replace(entry, self._weight(entry, values))
             elif isinstance(values, Pending):
                 _replace(entry, values._copy().to(self._device))
             elif values.device != self._device:
@@ -110,12 +115,7 @@ class Offloaded:
                 self._linears.append(module)
 
     def _weight(self, entry: Entry, values: torch.Tensor) -> Weight:
-        cache, tensor = self._cache._native, entry.tensor
-        # Kernels are chosen by strides too, so a layout such as channels_last is kept.
-        strides = torch.empty_like(
-            tensor._meta if isinstance(tensor, Pending) else tensor, device=_META
-        ).stride()
-        meta = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=_META)
+        cache, meta = self._cache._native, _meta_like(entry.tensor)
         each = meta.numel() // entry.experts
         ranges = [(index * each, (index + 1) * each) for index in range(entry.experts)]
         runs = values.runs() if isinstance(values, Pending) and meta.is_contiguous() else None
@@ -124,7 +124,7 @@ class Offloaded:
             blocks = [cache.stream(list(cut(runs, *span)), dtype, flat) for span in ranges]
         else:
             values = values._copy() if isinstance(values, Pending) else values.detach()
-            if values.stride() != strides:
+            if values.stride() != meta.stride():
                 values = torch.empty_like(meta, device=values.device).copy_(values)
             elements = values.as_strided((meta.numel(),), (1,))
             blocks = [cache.put(*plain(elements[start:end])) for start, end in ranges]
@@ -147,6 +147,7 @@ class Offloaded:
             while self._moved:
                 self._restore(*self._moved[-1])
                 self._moved.pop()
+        self._restored.clear()
         snapshots.pop(threading.get_ident(), None)
         self._cache.close()
 
@@ -162,13 +163,22 @@ class Offloaded:
         elif origin == _META and not entry.tensor._source.was_written:
             _replace(entry, torch.empty_like(entry.tensor._meta))
         else:
-            _replace(entry, entry.tensor._copy(device))
+            weight, home = entry.tensor, entry.tensor._source
+            if home not in self._restored:
+                self._restored[home] = weight._copy(device).untyped_storage()
+            values = torch.empty(0, dtype=weight.dtype, device=device)
+            _replace(entry, values.set_(self._restored[home], 0, weight.shape, weight.stride()))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _meta_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Kernels are chosen by strides too, so a layout such as channels_last is kept."""
+    return torch.empty_like(tensor._meta if isinstance(tensor, Pending) else tensor, device=_META)
 
 
 def _replace(entry: Entry, values: torch.Tensor) -> None:

@@ -1,6 +1,7 @@
 """Working out what to do with each of a model's tensors, before anything is changed."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -33,6 +34,8 @@ class Entry:
     """Whether it remains an ordinary tensor on the device."""
     experts: int = 1
     is_ordered: bool = True
+    twin: "Entry | None" = None
+    """An earlier parameter on the very same memory."""
 
     def slot_bytes(self, device: torch.device) -> int:
         """What one of its blocks takes of the budget."""
@@ -93,7 +96,20 @@ def survey(model: nn.Module, device: torch.device) -> list[Entry]:
             if _is_fused_experts(name, module, tensor):
                 entry.experts = len(tensor)
             entry.is_ordered = entry.experts == 1 and not re.search(r"experts?\.\d+\.", name)
+    _find_twins(entries.values())
     return list(entries.values())
+
+
+def _find_twins(entries: Iterable[Entry]) -> None:
+    """Weights are also tied by sharing their data, perhaps transposed."""
+    firsts: dict[tuple[object, ...], Entry] = {}
+    for entry in entries:
+        tensor = entry.tensor
+        if entry.is_buffer or isinstance(tensor, Pending) or tensor.is_meta or entry.experts > 1:
+            continue
+        if tensor.numel() and torch.empty_like(tensor, device="meta").stride() == tensor.stride():
+            first = firsts.setdefault((tensor.data_ptr(), tensor.nbytes, tensor.dtype), entry)
+            entry.twin = None if first is entry else first
 
 
 def _is_fused_experts(name: str, module: nn.Module, tensor: torch.Tensor) -> bool:

@@ -17,6 +17,8 @@ from .. import _native
 from ._blocks import form
 from ._wrapper import Kind, Wrapper, aten, map_tensors
 
+_EXPERTS_AHEAD = 8
+
 
 @dataclass(eq=False)
 class Home:
@@ -53,13 +55,17 @@ class Weight(Wrapper):
             index, offset = divmod(offset, each)
         return blocks[index]._view(form(tuple(meta.shape), meta.dtype, meta.stride(), offset))
 
-    def _copy(self, device: torch.device | None = None) -> torch.Tensor:
-        """Passes the budget by, and has the storage of the whole weight."""
+    def _copy(self, device: torch.device | None = None, is_use: bool = False) -> torch.Tensor:
+        """Has the storage of the whole weight. Unless it `is_use`, the cache is left as it is."""
         home = self._source
         shape = len(home.blocks), home.blocks[0].nbytes
         rows = torch.empty(shape, dtype=torch.uint8, device=device or home.device)
-        for block, row in zip(home.blocks, rows, strict=True):
-            home.cache.get(block, row)
+        for at, (block, row) in enumerate(zip(home.blocks, rows, strict=True)):
+            if is_use:
+                home.cache.prefetch(home.blocks[at : at + _EXPERTS_AHEAD])
+                row.copy_(home.cache.lend(_as_bytes(block), None, False)[0])
+            else:
+                home.cache.get(block, row)
         view = torch.empty(0, dtype=self.dtype, device=rows.device)
         return view.set_(rows.untyped_storage(), self.storage_offset(), self.shape, self.stride())
 
@@ -67,8 +73,7 @@ class Weight(Wrapper):
         home = self._source
         raw = torch.empty(0, dtype=torch.uint8, device=home.device).set_(copy.untyped_storage())
         for block, row in zip(home.blocks, raw.view(len(home.blocks), -1), strict=True):
-            as_bytes = block._view(form((block.nbytes,), torch.uint8))
-            home.cache.lend((), as_bytes, False)[0].copy_(row)
+            home.cache.lend((), _as_bytes(block), False)[0].copy_(row)
 
     @classmethod
     def _compute(cls, op: Any, kind: Kind, args: Any, kwargs: Any) -> Any:
@@ -130,6 +135,10 @@ class Weight(Wrapper):
             super().data.copy_(value.detach())
 
 
+def _as_bytes(block: _native.Block) -> _native.Block:
+    return block._view(form((block.nbytes,), torch.uint8))
+
+
 def _fetch(weights: list[Weight], written: dict[int, Weight]) -> dict[int, torch.Tensor]:
     """An ordinary tensor for each weight, by its id. What cannot be pinned is copied."""
     snapshots.pop(threading.get_ident(), None)
@@ -144,7 +153,7 @@ def _fetch(weights: list[Weight], written: dict[int, Weight]) -> dict[int, torch
         need = block.nbytes + -block.nbytes % 256 if block else 0
         is_first = not (pinned[0] or pinned[1])
         if block is None or not (is_written or is_first or need <= room):
-            real[id(weight)] = weight._copy()
+            real[id(weight)] = weight._copy(is_use=True)
         elif its.cache is not home.cache:
             (real[id(weight)],) = its.cache.lend((), block) if is_written else its.cache.lend(block)
         else:
@@ -171,7 +180,7 @@ def _each_expert(bank: Weight, chosen: Sequence[int], use: Callable[[int, Any], 
     home = bank._source
     experts = [Weight(home, bank._meta[index : index + 1]) for index in chosen]
     for at, (index, expert) in enumerate(zip(chosen, experts, strict=True)):
-        home.cache.prefetch([it._block for it in experts[at : at + 8] if it._block])
+        home.cache.prefetch([it._block for it in experts[at : at + _EXPERTS_AHEAD] if it._block])
         use(index, _fetch([expert], {})[id(expert)])
 
 

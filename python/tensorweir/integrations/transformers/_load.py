@@ -29,12 +29,14 @@ def load(
     device: torch.device | str = "cpu",
     *,
     model_class: Any = None,
+    strict: bool = True,
     **options: Any,
 ) -> Any:
     """A model whose weights stream from its safetensors files, within `budget` on `device`.
 
     `model_class` is a model's class or an `Auto` class; by default it is the one that the
-    configuration names. Options go to `tensorweir.torch.offload` or to `from_pretrained`. The
+    configuration names. Unless `strict`, weights that the checkpoint lacks, such as a new head, are
+    initialized. Other options go to `tensorweir.torch.offload` or to `from_pretrained`. The
     model's `offloaded` has `stats()` and `close()`.
     """
     name = os.path.expanduser(os.fspath(name_or_folder))
@@ -70,8 +72,10 @@ def load(
             f"{describe(stored)} gives {key!r} the shape {tuple(found)}, but the model needs "
             f"{tuple(needed)}"
         )
-    if report["missing_keys"]:
-        raise CheckpointError(f"{describe(stored)} lacks {some(report['missing_keys'])}")
+    if strict and (missing := report["missing_keys"]):
+        raise CheckpointError(
+            f"{describe(stored)} lacks {some(missing)}; pass strict=False to initialize them"
+        )
     model.config.name_or_path = model.name_or_path = name
     if model.can_generate():
         with contextlib.suppress(OSError):  # It is optional.
