@@ -109,6 +109,8 @@ def ours(work: Work, kernels: ctypes.CDLL, folder: Path, budget: int, **options:
         blocks = [cache.zeros(work.block_bytes // 8) for _ in range(work.total)]
         before, timed = tasks(work, kernels, blocks)
         cache.run(before)
+        if work.kind == "read":
+            cache.flush()  # Saving the data once is part of setting it up.
         first, start = cache.stats(), time.perf_counter()
         for run in timed:
             cache.run(run)
