@@ -122,6 +122,8 @@ pub(crate) enum Message<'a> {
     },
     Notify {
         channel: u64,
+
+        #[serde(serialize_with = "serde_bytes::serialize", deserialize_with = "owned_bytes")]
         payload: Cow<'a, [u8]>,
     },
 
@@ -203,4 +205,9 @@ pub(crate) fn decode(bytes: &[u8], most_bytes: usize) -> Result<(usize, Option<M
     }
     let message = rest.get(..len).map(postcard::from_bytes).transpose().map_err(violation)?;
     Ok((LENGTH_BYTES + len, message))
+}
+
+/// One copy, where serde would take a byte at a time.
+fn owned_bytes<'de, 'a, D: serde::Deserializer<'de>>(from: D) -> Result<Cow<'a, [u8]>, D::Error> {
+    serde_bytes::deserialize::<Vec<u8>, _>(from).map(Cow::Owned)
 }
