@@ -55,15 +55,20 @@ def mpi_all_to_all(into: torch.Tensor, rows: torch.Tensor, ins: list[int], outs:
 
 def copies(shape: Shape) -> dict[str, Callable[[], object]]:
     """Plain copies that read and write as much as a forward pass must: its inputs and outputs."""
+    from mpi4py import MPI
+
     nbytes = shape.tokens * (1 + shape.top_k) * shape.hidden * 2
     source, target = tw.zeros(nbytes, "uint8"), tw.zeros(nbytes, "uint8")
     # Some processors move lines of zeros faster than any data.
     source[...] = np.frombuffer(np.random.default_rng().bytes(nbytes), np.uint8)
     engine = tw.Engine()
     region = engine.register(source)
+
+    # The ranks keep in step as in an exchange, or those that share a core would each repeat theirs
+    # from the cache.
     return {
-        "memcpy": lambda: np.copyto(target, source),
-        "streaming copy": lambda: engine.read(region.handle, target).wait(),
+        "memcpy": lambda: (np.copyto(target, source), MPI.COMM_WORLD.Barrier()),
+        "streaming": lambda: (engine.read(region.handle, target).wait(), MPI.COMM_WORLD.Barrier()),
     }
 
 

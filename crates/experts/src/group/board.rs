@@ -1,7 +1,7 @@
 //! [`Board`]: where a rank leaves its posts for the ranks that map its memory.
 //!
 //! ```text
-//! | bell | done | withdrawn (even, odd) | for each reader, even and odd: stamp, length, post |
+//! | two bells | done | withdrawn (even, odd) | for each reader, even and odd: stamp, length, post |
 //! ```
 //!
 //! Only the owner writes. Its pool may reuse the memory while others still look, so every word that
@@ -23,6 +23,13 @@ const SLOT_BYTES: usize = 8 << 10;
 const WORD: usize = size_of::<u64>();
 /// The longest post.
 pub(super) const MAX_POST_BYTES: usize = SLOT_BYTES - 2 * WORD;
+
+/// Each has its own bell, so that nobody is woken for the other.
+#[derive(Clone, Copy)]
+pub(super) enum News {
+    Posted = 0,
+    Finished = 1,
+}
 
 #[derive(Clone)]
 pub(super) struct Board {
@@ -62,28 +69,28 @@ impl Board {
         self.first_stamp + round
     }
 
-    fn bell(&self) -> &AtomicU32 {
+    fn bell(&self, news: News) -> &AtomicU32 {
         // SAFETY: `at` checked that the memory is aligned, writable and on the host. It lives as
         // long as `self`, and its first word is never used at another size.
-        unsafe { AtomicU32::from_ptr(self.memory.as_ptr().cast()) }
+        unsafe { AtomicU32::from_ptr(self.memory.as_ptr().cast::<u32>().add(news as usize)) }
     }
 
     fn withdrawn(&self, round: u64) -> &AtomicU64 {
         self.memory.word(WITHDRAWN_AT + round as usize % 2 * WORD)
     }
 
-    /// Wakes the readers, to see what has changed.
-    pub(super) fn ring(&self) {
-        self.bell().fetch_add(1, SeqCst);
-        let _ = futex::wake(self.bell(), futex::Flags::empty(), i32::MAX as u32);
+    /// Wakes the readers that wait for this.
+    pub(super) fn ring(&self, news: News) {
+        self.bell(news).fetch_add(1, SeqCst);
+        let _ = futex::wake(self.bell(news), futex::Flags::empty(), i32::MAX as u32);
     }
 
     /// Sleeps until the owner rings or the time is up, unless `is_ready` already.
-    pub(super) fn sleep(&self, most: Duration, is_ready: impl FnOnce() -> bool) {
-        let rung = self.bell().load(SeqCst);
+    pub(super) fn sleep(&self, news: News, most: Duration, is_ready: impl FnOnce() -> bool) {
+        let rung = self.bell(news).load(SeqCst);
         if !is_ready() {
             let limit = futex::Timespec::try_from(most).ok();
-            let _ = futex::wait(self.bell(), futex::Flags::empty(), rung, limit.as_ref());
+            let _ = futex::wait(self.bell(news), futex::Flags::empty(), rung, limit.as_ref());
         }
     }
 
@@ -112,6 +119,7 @@ impl Board {
     /// Says that the owner has read all that it will of this round.
     pub(super) fn finish(&self, round: u64) {
         self.memory.word(DONE_AT).fetch_max(self.stamp(round), AcqRel);
+        self.ring(News::Finished);
     }
 
     /// Whether the owner has. It is never far ahead of a rank that asks.

@@ -15,7 +15,7 @@ mod waiting;
 use std::sync::Arc;
 use std::time::Duration;
 
-use board::Board;
+use board::{Board, News};
 pub(crate) use member::probe;
 use member::{Member, Message};
 use roster::Node;
@@ -176,12 +176,8 @@ impl Group {
                 self.members[rank].owes[round as usize % 2] = round;
             }
         }
-        self.ring();
-    }
-
-    fn ring(&self) {
         if self.others().any(|rank| self.is_near(rank)) {
-            self.board.ring();
+            self.board.ring(News::Posted);
         }
     }
 
@@ -219,10 +215,7 @@ impl Group {
     /// Tells the ranks that map our board that we have read all of this round, once `read` passes.
     pub(crate) fn finish(&self, read: &Event) {
         let (board, round) = (self.board.clone(), self.posted);
-        let finish = move |_| {
-            board.finish(round);
-            board.ring();
-        };
+        let finish = move |_| board.finish(round);
         match read.poll() {
             Some(outcome) => finish(outcome),
             None => Event::after_all(vec![read.clone()], finish),

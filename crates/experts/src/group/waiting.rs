@@ -10,6 +10,7 @@ use tensorweir_memory::{Error, Result};
 use tensorweir_transfer::Transfer;
 
 use super::Group;
+use super::board::News;
 use super::member::Member;
 use crate::patience::{Patience, blame};
 
@@ -54,19 +55,25 @@ impl Group {
         patience: &mut Patience<'_>,
     ) -> Result<()> {
         let (own, mut last_look) = (self.roster.rank, None);
-        let is_on_board = matches!(awaited, Awaited::Post(_) | Awaited::Receipt(_));
+        let news = match awaited {
+            Awaited::Hello | Awaited::Ready => None,
+            Awaited::Post(_) => Some(News::Posted),
+            Awaited::Receipt(_) => Some(News::Finished),
+        };
+        // One spin for all the boards, or each would cost a rank that shares this core some time.
+        let mapped =
+            || ranks.clone().map(|rank| &self.members[rank]).filter(|it| it.mapped.is_some());
+        let step =
+            || if mapped().all(|it| awaited.is_from(it, own)) { Step::Done } else { Step::Idle };
+        let _ = wait::spin(&mut Deadline::at(None), step);
         for rank in ranks.clone() {
             while !awaited.is_from(&self.members[rank], own) {
                 let late = ranks.clone().filter(|&it| !awaited.is_from(&self.members[it], own));
                 let pause = patience.check(LOOK_EVERY, || self.list(late))?;
                 let member = &self.members[rank];
-                match member.mapped.as_ref().filter(|_| is_on_board) {
-                    Some((board, _)) => {
-                        let has_come = || awaited.is_from(member, own);
-                        let step = || if has_come() { Step::Done } else { Step::Idle };
-                        if wait::spin(&mut Deadline::at(None), step) != Ok(true) {
-                            board.sleep(pause, has_come);
-                        }
+                match member.mapped.as_ref().zip(news) {
+                    Some(((board, _), news)) => {
+                        board.sleep(news, pause, || awaited.is_from(member, own))
                     }
                     None => self.receive(pause)?,
                 }
