@@ -46,7 +46,7 @@ impl Placement {
 #[derive(Default)]
 struct Bundle {
     tokens: Vec<u32>,
-    /// Where each token's links start; at the end, where the last one's end.
+    /// Where each token's links start. Our own has one more, where the last token's end.
     starts: Vec<u32>,
     experts: Vec<u32>,
     weights: Vec<f32>,
@@ -88,7 +88,6 @@ impl Sorted {
                 bundle.weights.push(weight);
             }
         }
-        others.iter_mut().for_each(|bundle| bundle.starts.push(bundle.experts.len() as u32));
 
         // Every slot is written and only ours are kept, since a branch could not be predicted.
         let (first, mut kept) = (rank as u32 * experts_each, 0);
@@ -121,8 +120,9 @@ impl Sorted {
 
     pub(crate) fn letter(&self, rank: usize) -> Vec<u32> {
         let Bundle { tokens, starts, experts, weights } = &self.others[rank];
-        let count = [tokens.len() as u32];
-        [&count[..], tokens, &starts[1..], experts, bytemuck::cast_slice(weights)].concat()
+        let (count, last) = ([tokens.len() as u32], [experts.len() as u32]);
+        let Some(ends) = starts.get(1..) else { return count.to_vec() };
+        [&count[..], tokens, ends, &last, experts, bytemuck::cast_slice(weights)].concat()
     }
 
     /// Adds the other ranks' letters, and gives every link its row: by expert, rank, token and slot.
@@ -131,11 +131,15 @@ impl Sorted {
         let Bundle { mut starts, experts: mut rows, mut weights, .. } = own;
         let mut sources = vec![Source::default(); placement.ranks];
         sources[placement.rank].groups = 0..starts.len() - 1;
-        if letters.iter().map(Vec::len).sum::<usize>() / 2 + rows.len() > i32::MAX as usize {
+        let most_links = letters.iter().map(Vec::len).sum::<usize>() / 2;
+        if most_links + rows.len() > i32::MAX as usize {
             return Err(Error::invalid(
                 "this rank would receive more rows than an int32 can count",
             ));
         }
+        starts.reserve(most_links / 2);
+        rows.reserve(most_links);
+        weights.reserve(most_links);
         for rank in placement.others() {
             let opened = open(&letters[rank], placement.experts_each);
             let [tokens, ends, experts, bits] = opened.ok_or_else(|| garbled(&names[rank]))?;

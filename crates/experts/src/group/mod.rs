@@ -161,16 +161,16 @@ impl Group {
         self.paths[rank]
     }
 
-    /// Starts the next round. `post` makes a rank's post, and says whether it points to our buffer.
-    pub(crate) fn post(&mut self, mut post: impl FnMut(usize) -> (Vec<u8>, bool)) {
+    /// Starts the next round. `post` has a rank's post, and says whether it points to our buffer.
+    pub(crate) fn post<'p>(&mut self, post: impl Fn(usize) -> (&'p [u8], bool)) {
         self.posted += 1;
         let round = self.posted;
         for rank in self.others() {
             let (bytes, wants_receipt) = post(rank);
             if self.is_near(rank) {
-                self.board.post(rank, round, &bytes);
+                self.board.post(rank, round, bytes);
             } else {
-                self.send(rank, Message::Post { round, wants_receipt }, &bytes);
+                self.send(rank, Message::Post { round, wants_receipt }, bytes);
             }
             if wants_receipt || self.is_near(rank) {
                 self.members[rank].owes[round as usize % 2] = round;

@@ -49,8 +49,19 @@ impl Round<'_> {
     /// Each rank's letter to us.
     pub(crate) fn letters(&mut self) -> Result<Vec<Vec<u32>>> {
         let mut letters = vec![Vec::new(); self.shared.names.len()];
-        let fetched = self.fetch(Goods::Letters, 1, |_| None)?;
-        for (letter, Arrival { memory, .. }) in letters.iter_mut().zip(fetched) {
+        let (Shared { rank: own, names, .. }, mut are_all_enclosed) = (self.shared, true);
+        for (rank, post) in self.posts.iter().enumerate().filter(|(rank, _)| rank != own) {
+            match parse(post, &names[rank])?.letter {
+                Parcel::Enclosed(bytes) => letters[rank] = bytemuck::pod_collect_to_vec(&bytes),
+                Parcel::Shelved { .. } => are_all_enclosed = false,
+            }
+        }
+        if are_all_enclosed {
+            return Ok(letters);
+        }
+        for (letter, Arrival { memory, .. }) in
+            letters.iter_mut().zip(self.fetch(Goods::Letters, 1, |_| None)?)
+        {
             letter.resize(memory.len_bytes() / size_of::<u32>(), 0);
             memory.read(0, bytemuck::cast_slice_mut(letter));
         }

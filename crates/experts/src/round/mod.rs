@@ -21,6 +21,8 @@ use crate::patience::{Patience, gave_up};
 use crate::post::{self, Fault, Heading, Needs, Post, garbled};
 use crate::scope::{Shared, State};
 
+const USUAL_POST_BYTES: usize = 512;
+
 /// Which of a shelf's rows are for one rank.
 #[derive(Clone)]
 pub(crate) enum Share<'a> {
@@ -152,19 +154,20 @@ impl<'a> Round<'a> {
                 synchronised => prepared.and_then(|it| synchronised.map(|()| it)),
             },
         };
+        let mut heading = encode(&self.heading, &[]);
         let packed = prepared.and_then(|prepared| {
             let others =
                 (0..names.len()).map(|rank| (rank != *own).then(|| consign(&prepared, rank)));
-            Ok((self.pack(&others.collect::<Vec<_>>())?, prepared))
+            Ok((self.pack(&heading, &others.collect::<Vec<_>>())?, prepared))
         });
-        self.heading.fault = packed.as_ref().err().map(Fault::new);
-        let heading = postcard::to_stdvec(&self.heading).expect("a vector has room");
+        if let Err(cause) = &packed {
+            self.heading.fault = Some(Fault::new(cause));
+            heading = encode(&self.heading, &[]);
+        }
         let group = self.state.group.as_mut().expect("there are other ranks");
         group.post(|rank| match &packed {
-            Ok((posts, _)) => {
-                ([&heading[..], &posts[rank].bytes].concat(), posts[rank].is_shelved())
-            }
-            Err(_) => (heading.clone(), false),
+            Ok((posts, _)) => (&posts[rank].bytes, posts[rank].is_shelved()),
+            Err(_) => (&heading, false),
         });
         (self.state.round, self.owes_receipts) = (self.number, true);
 
@@ -173,19 +176,32 @@ impl<'a> Round<'a> {
             return Err(fault.raise(&names[*own]));
         }
         self.posts = heard?;
-        let mut headings = Vec::with_capacity(names.len());
-        for (rank, bytes) in self.posts.iter_mut().enumerate().filter(|(rank, _)| rank != own) {
-            let (heading, rest) =
-                postcard::take_from_bytes(bytes).map_err(|_| garbled(&names[rank]))?;
-            headings.push(heading);
-            bytes.drain(..bytes.len() - rest.len());
-        }
-        let mut all: Vec<&Heading> = headings.iter().collect();
-        all.insert(*own, &self.heading);
-        let needs = post::judge(&all, names)?;
+        let needs = self.judge(&heading)?;
         let (packed, prepared) = packed?;
         self.list_readers(&packed)?;
         Ok((prepared, needs))
+    }
+
+    /// Takes the headings off the posts, and fails unless they agree with ours, which is `encoded`.
+    fn judge(&mut self, encoded: &[u8]) -> Result<Needs> {
+        let Shared { rank: own, names, .. } = self.shared;
+        let mut unlike: Vec<(usize, Heading)> = Vec::new();
+        for (rank, bytes) in self.posts.iter_mut().enumerate().filter(|(rank, _)| rank != own) {
+            let mut len_bytes = encoded.len();
+            if !bytes.starts_with(encoded) {
+                let (its, rest) =
+                    postcard::take_from_bytes(bytes).map_err(|_| garbled(&names[rank]))?;
+                len_bytes = bytes.len() - rest.len();
+                unlike.push((rank, its));
+            }
+            bytes.drain(..len_bytes);
+        }
+        if unlike.is_empty() && self.heading.fault.is_none() {
+            return Ok(self.heading.needs);
+        }
+        let mut all = vec![&self.heading; names.len()];
+        unlike.iter().for_each(|(rank, its)| all[*rank] = its);
+        post::judge(&all, names)
     }
 
     fn send_receipts(&mut self) {
@@ -230,6 +246,13 @@ impl<'a> Round<'a> {
 fn parts<'s>(state: &'s mut State, geometry: &Geometry) -> (&'s mut Group, &'s mut Buffer) {
     let parts = state.group.as_mut().zip(state.buffers.get_mut(geometry));
     parts.expect("there are other ranks, and the buffer was built")
+}
+
+/// The value's bytes, after `first`.
+fn encode(value: &impl serde::Serialize, first: &[u8]) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(USUAL_POST_BYTES);
+    bytes.extend_from_slice(first);
+    postcard::to_extend(value, bytes).expect("a vector has room")
 }
 
 fn parse<'p>(bytes: &'p [u8], rank: &str) -> Result<Post<'p>> {

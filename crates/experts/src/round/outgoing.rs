@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use tensorweir_memory::{Memory, Result};
 
-use super::{Round, Share, parse, parts};
+use super::{Round, Share, encode, parse, parts};
 use crate::buffer::Goods;
 use crate::post::{Parcel, Post};
 
@@ -14,7 +14,7 @@ pub(crate) struct Consignment<'a> {
     pub(crate) rows: Share<'a>,
 }
 
-/// A post without its heading.
+/// A post, ready to send.
 #[derive(Default)]
 pub(super) struct Packed {
     pub(super) bytes: Vec<u8>,
@@ -30,7 +30,11 @@ impl Packed {
 
 impl Round<'_> {
     /// Encloses what is small, and shelves the rest.
-    pub(super) fn pack(&mut self, consignments: &[Option<Consignment<'_>>]) -> Result<Vec<Packed>> {
+    pub(super) fn pack(
+        &mut self,
+        heading: &[u8],
+        consignments: &[Option<Consignment<'_>>],
+    ) -> Result<Vec<Packed>> {
         let (group, buffer) = parts(self.state, &self.heading.geometry);
         let (round, row_bytes) = (self.number, self.row_bytes);
         let letter = |rank: usize| -> &[u8] {
@@ -72,7 +76,7 @@ impl Round<'_> {
             };
             let uses = [letter.is_shelved(), rows.is_shelved()];
             let post = Post { letter, rows, cannot_map: buffer.cannot_map(rank) };
-            let bytes = postcard::to_stdvec(&post).expect("a vector has room");
+            let bytes = encode(&post, heading);
             packed.push(Packed { bytes, uses });
         }
         Ok(packed)
