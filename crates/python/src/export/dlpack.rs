@@ -15,8 +15,8 @@ use crate::device::{DEFAULT_STREAM, Producer};
 use crate::errors::OrRaise;
 use crate::interpreter::Deferred;
 
-const CPU: i32 = 1;
-const CUDA: i32 = 2;
+pub(crate) const CPU: i32 = 1;
+pub(crate) const CUDA: i32 = 2;
 const PINNED_CPU: i32 = 3;
 const ROCM: i32 = 10;
 const READ_ONLY: u64 = 1;
@@ -24,17 +24,17 @@ const IS_COPY: u64 = 2;
 
 /// `DLTensor`, which is also how a `DLManagedTensor` starts.
 #[repr(C)]
-struct Raw {
-    data: *mut u8,
-    device_type: i32,
-    device_id: i32,
-    ndim: i32,
-    code: u8,
-    bits: u8,
-    lanes: u16,
-    shape: *const i64,
-    strides: *const i64,
-    byte_offset: u64,
+pub(crate) struct Raw {
+    pub(crate) data: *mut u8,
+    pub(crate) device_type: i32,
+    pub(crate) device_id: i32,
+    pub(crate) ndim: i32,
+    pub(crate) code: u8,
+    pub(crate) bits: u8,
+    pub(crate) lanes: u16,
+    pub(crate) shape: *const i64,
+    pub(crate) strides: *const i64,
+    pub(crate) byte_offset: u64,
 }
 
 /// `DLManagedTensorVersioned`.

@@ -7,7 +7,7 @@
 
 mod anchor;
 mod buffer;
-mod dlpack;
+pub(crate) mod dlpack;
 mod torch;
 mod watched;
 

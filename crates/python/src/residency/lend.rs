@@ -10,6 +10,7 @@ use pyo3::{ffi, intern};
 use tensorweir::{Device, Memory};
 
 use super::block::{Block, Strided};
+use crate::export::dlpack::{CPU, CUDA, Raw};
 use crate::memory::PoolBuffer;
 
 const CAPSULE: &CStr = c"dltensor";
@@ -17,15 +18,7 @@ const CAPSULE: &CStr = c"dltensor";
 /// `DLManagedTensor`, followed by what it points to.
 #[repr(C)]
 struct Managed {
-    data: *mut u8,
-    device: [i32; 2],
-    ndim: i32,
-    code: u8,
-    bits: u8,
-    lanes: u16,
-    shape: *const i64,
-    strides: *const i64,
-    byte_offset: u64,
+    tensor: Raw,
     context: usize,
     deleter: unsafe extern "C" fn(*mut Managed),
     _lists: Vec<i64>,
@@ -49,13 +42,14 @@ unsafe extern "C" fn delete_if_unused(capsule: *mut ffi::PyObject) {
 
 fn capsule<'py>(py: Python<'py>, memory: Memory, form: &Strided) -> PyResult<Bound<'py, PyAny>> {
     let lists = [&form.shape[..], &form.strides].concat();
-    let managed = Box::into_raw(Box::new(Managed {
+    let (device_type, device_id) = match memory.device() {
+        Device::Cuda(ordinal) => (CUDA, ordinal as i32),
+        _ => (CPU, 0),
+    };
+    let tensor = Raw {
         data: memory.as_ptr().wrapping_add(form.offset_bytes),
-        device: if let Device::Cuda(ordinal) = memory.device() {
-            [2, ordinal as i32]
-        } else {
-            [1, 0]
-        },
+        device_type,
+        device_id,
         ndim: form.shape.len() as i32,
         code: form.code,
         bits: form.bits,
@@ -63,6 +57,9 @@ fn capsule<'py>(py: Python<'py>, memory: Memory, form: &Strided) -> PyResult<Bou
         shape: lists.as_ptr(),
         strides: lists.as_ptr().wrapping_add(form.shape.len()),
         byte_offset: 0,
+    };
+    let managed = Box::into_raw(Box::new(Managed {
+        tensor,
         context: 0,
         deleter: delete,
         _lists: lists,
