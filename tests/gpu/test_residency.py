@@ -88,16 +88,19 @@ def test_no_block_is_reused_under_a_slow_kernel_on_a_side_stream(cache, where):
     assert cache.get(blocks[0]).unique().tolist() == [3]
 
 
-def test_tasks_on_different_streams_stay_in_order(cache):
+@pytest.mark.parametrize("escapes", [False, True])
+def test_tasks_on_different_streams_stay_in_order(cache, escapes):
     block, streams = cache.zeros(COUNT, torch.float32), [torch.cuda.Stream() for _ in range(3)]
 
     def step(x, cycles):
         torch.cuda._sleep(cycles)
         x.mul_(2).add_(cycles // SLOW_CYCLES)
+        return x if escapes else None
 
+    results = []
     for stream, slowness in zip(streams, (3, 2, 1), strict=True):
         with torch.cuda.stream(stream):
-            cache.run([tw.Task(step, write=[block], args=(slowness * SLOW_CYCLES,))])
+            results += cache.run([tw.Task(step, write=[block], args=(slowness * SLOW_CYCLES,))])
     assert cache.get(block).unique().tolist() == [(3 * 2 + 2) * 2 + 1]
 
 
@@ -108,7 +111,7 @@ def test_put_waits_for_a_tensor_that_is_still_being_computed(cache):
         block = cache.put(source.add_(5))
         source.zero_()
     numbered(cache)
-    assert cache.get(block).unique().tolist() == [5]
+    assert cache.get(block).float().unique().tolist() == [5]
 
 
 def test_kernels_get_a_block_that_pins_leave_no_range_for(cache):

@@ -118,6 +118,22 @@ fn no_slot_is_reused_under_a_slow_kernel_on_a_stream_that_shares_it() {
 }
 
 #[test]
+fn a_task_on_another_stream_waits_for_one_whose_memory_was_kept() {
+    let cache = Cache::new(options(Tiers::GpuOverHost)).unwrap();
+    let [first, mut second] = [(); 2].map(|()| cache.device().stream().unwrap());
+    let blocks = [put(&cache, KIB, 0)];
+    let lease = cache.acquire(&[], &blocks, Some(&first)).unwrap();
+    launch(&first, &lease, |memories| {
+        std::thread::sleep(Duration::from_millis(100));
+        memories[0].fill(7);
+    });
+    let _kept = lease[0].clone();
+    drop(lease);
+    let lease = cache.acquire(&blocks, &[], Some(&second)).unwrap();
+    assert!(second.download(&lease[0]).unwrap() == [7; KIB]);
+}
+
+#[test]
 fn threads_whose_tasks_do_not_fit_together_take_turns() {
     for tiers in ALL {
         let cache = Cache::new(options(tiers)).unwrap();

@@ -29,14 +29,8 @@ struct Pin {
 impl Drop for Pin {
     fn drop(&mut self) {
         let _ = self.cache.update(|state| {
-            // Under the cache's lock, so that a stream's later event is never replaced by an earlier.
             if let Some(streams) = &self.streams {
-                for stream in streams.lock().iter_mut() {
-                    // This fails only if the device has, whose kernels then touch nothing more.
-                    if let Ok(event) = stream.record() {
-                        state.note_event(self.id, stream.as_raw(), event);
-                    }
-                }
+                state.note_work(self.id, streams);
             }
             // What was spilled is stale now. Using its range again keeps the file short and warm.
             if let Some(record) = state.records.get_mut(self.id as usize)
@@ -58,6 +52,8 @@ pub struct Lease {
     thread: ThreadId,
     /// What a stream must wait for before it uses the memories.
     ready: Vec<Event>,
+    /// The blocks, if there are streams.
+    ids: Vec<Id>,
     streams: Option<Streams>,
 }
 
@@ -96,7 +92,18 @@ impl Deref for Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         self.memories.clear();
-        let _ = self.cache.update(|state| state.runner(self.thread).leases -= 1);
+        let escaped = self.streams.as_ref().filter(|streams| Arc::strong_count(streams) > 1);
+        let _ = self.cache.update(|state| {
+            // A pin that outlives its task notes nothing yet, and later tasks must wait all the same.
+            if let Some(streams) = escaped {
+                for &id in &self.ids {
+                    if state.policy.is_present(id) {
+                        state.note_work(id, streams);
+                    }
+                }
+            }
+            state.runner(self.thread).leases -= 1;
+        });
     }
 }
 
@@ -111,6 +118,17 @@ impl State {
         for &(id, _) in needs {
             std::hint::black_box(self.records.get(id as usize).map(|record| record.len_bytes));
             self.policy.fetch_ahead(id);
+        }
+    }
+
+    /// Has a block's later users wait for the work that these streams have been given. It is done
+    /// under the cache's lock, so that a stream's later event is never replaced by an earlier.
+    fn note_work(&mut self, id: Id, streams: &Streams) {
+        for stream in streams.lock().iter_mut() {
+            // This fails only if the device has, whose kernels then touch nothing more.
+            if let Ok(event) = stream.record() {
+                self.note_event(id, stream.as_raw(), event);
+            }
         }
     }
 
@@ -276,7 +294,8 @@ impl Handle {
         };
         let memories = needs.iter().map(lend).collect();
         let ready = needs.iter().flat_map(|&(id, _)| state.events_of(id)).cloned().collect();
-        Lease { memories, cache: self.clone(), thread, ready, streams }
+        let ids = needs.iter().filter(|_| streams.is_some()).map(|&(id, _)| id).collect();
+        Lease { memories, cache: self.clone(), thread, ready, ids, streams }
     }
 
     pub(super) fn get(&self, id: Id, into: &Memory, stream: Option<&Stream>) -> Result<()> {
