@@ -13,7 +13,7 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use tensorweir_memory::{Count, Error, ErrorKind, Memory, Result};
 
-use super::disk::DiskFile;
+use super::disk::{DiskFile, MIN_DIRECT_BYTES};
 use super::{Chunk, Float, cut};
 
 /// The format's own limit, which an index is held to as well.
@@ -152,6 +152,7 @@ impl Part {
     /// Fills a memory with the bytes from `at` on, counted after conversion.
     fn read(&self, at: usize, into: &Memory, is_direct: bool) -> Result<()> {
         let Stored { shard, name, .. } = &*self.tensor;
+        let is_direct = is_direct && self.bytes.end - self.bytes.start >= MIN_DIRECT_BYTES as u64;
         let result = match self.cast {
             None => shard.disk.read(self.bytes.start + at as u64, into, is_direct),
             Some((from, to)) => {

@@ -15,7 +15,7 @@ use tensorweir_memory::Memory;
 use tensorweir_memory::fork::Descriptor;
 
 pub(super) const SECTOR_BYTES: usize = 4096;
-/// Shorter ranges always use the page cache: a disk takes as long for them as for this much.
+/// Shorter blocks and parts use the page cache: a disk takes as long for them as for this much.
 pub(super) const MIN_DIRECT_BYTES: usize = 64 << 10;
 const BUFFER_BYTES: usize = 1 << 20;
 /// What stays in a core's own cache between being read and being converted.
@@ -80,7 +80,7 @@ impl DiskFile {
     /// Fills a memory.
     pub(super) fn read(&self, offset: u64, into: &Memory, is_direct: bool) -> io::Result<()> {
         let len_bytes = into.len_bytes();
-        self.attempt(is_direct && len_bytes >= MIN_DIRECT_BYTES, |file, is_direct| {
+        self.attempt(is_direct, |file, is_direct| {
             let head = straight_part(into, offset, is_direct);
             head.read_file(file.as_fd(), offset)?;
             let done = head.len_bytes();
@@ -98,7 +98,7 @@ impl DiskFile {
         is_direct: bool,
         mut take: impl FnMut(usize, &[u8]),
     ) -> io::Result<()> {
-        self.attempt(is_direct && len_bytes >= MIN_DIRECT_BYTES, |file, is_direct| {
+        self.attempt(is_direct, |file, is_direct| {
             read_pieces(file, is_direct, offset, len_bytes, &mut take)
         })
     }
@@ -106,7 +106,7 @@ impl DiskFile {
     /// With `is_direct`, the offset must be aligned and the rest of the last sector unused.
     pub(super) fn write(&self, offset: u64, from: &Memory, is_direct: bool) -> io::Result<()> {
         let len_bytes = from.len_bytes();
-        self.attempt(is_direct && len_bytes >= MIN_DIRECT_BYTES, |file, is_direct| {
+        self.attempt(is_direct, |file, is_direct| {
             let head = straight_part(from, offset, is_direct);
             head.write_file(file.as_fd(), offset)?;
             (head.len_bytes()..len_bytes).step_by(BUFFER_BYTES).try_for_each(|at| {

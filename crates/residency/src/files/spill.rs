@@ -26,6 +26,11 @@ struct SpillFile {
 /// A cache's two files: short blocks are packed in one, and share no page with direct I/O.
 pub(crate) struct Spill([Arc<SpillFile>; 2]);
 
+/// Decided for a whole block, so that a short last chunk mixes no cached page into direct I/O.
+fn is_long(len_bytes: usize) -> bool {
+    len_bytes >= MIN_DIRECT_BYTES
+}
+
 /// `/tmp` is often memory, which would defeat the purpose.
 fn default_folder() -> PathBuf {
     let (var, is_chosen) = (Path::new("/var/tmp"), std::env::var_os("TMPDIR").is_some());
@@ -56,7 +61,7 @@ impl Spill {
 
     /// A range for a block.
     pub(crate) fn take(&self, len_bytes: usize) -> Arc<Spilled> {
-        let is_long = len_bytes >= MIN_DIRECT_BYTES;
+        let is_long = is_long(len_bytes);
         let file = self.0[usize::from(is_long)].clone();
         // Space packs whole pages from its low end, so a short block's byte counts as one there.
         let (units, unit_bytes) =
@@ -110,10 +115,12 @@ impl Spilled {
     }
 
     pub(crate) fn read(self: &Arc<Self>, into: &Memory, is_direct: bool) -> Vec<Chunk> {
+        let is_direct = is_direct && is_long(into.len_bytes());
         self.chunks(into, "read back", move |disk, at, part| disk.read(at, part, is_direct))
     }
 
     pub(crate) fn write(self: &Arc<Self>, from: &Memory, is_direct: bool) -> Vec<Chunk> {
+        let is_direct = is_direct && is_long(from.len_bytes());
         let end = self.offset + from.len_bytes() as u64;
         let is_new = self.file.len_bytes.fetch_max(end, Relaxed) < end;
         self.chunks(from, "spill", move |disk, at, part| {
