@@ -47,6 +47,16 @@ class TestOnTheCpu(OnAnyDevice):
                 thread.join()
         assert [torch.equal(result, resident(x)) for result in results] == [True] * 30
 
+    @pytest.mark.parametrize("mode", MODES)
+    def test_an_error_that_is_kept_holds_no_pin(self, mode):
+        model, x = Stack(), torch.randn(4, WIDTH)
+        expected = model(x)
+        with tw.torch.offload(model, LAYER_BYTES) as offloaded, mode():
+            with pytest.raises(RuntimeError, match="shapes") as kept:
+                model(x[:, 1:])
+            assert offloaded.stats().pinned_bytes == 0, kept
+            assert torch.equal(model(x), expected)
+
     def test_weights_can_be_copied_saved_and_loaded(self):
         model, other, x = Stack(), Stack(), torch.randn(4, WIDTH)
         resident, offloaded, _ = self.pair(model, 0.2)

@@ -249,12 +249,16 @@ def linear_forward(module: torch.nn.Linear, input: torch.Tensor) -> torch.Tensor
     ):
         return type(module).forward(module, input)
     home: Home = weight._source
-    if type(bias) is not Weight and not snapshots:
-        (weight,) = home.cache.lend(weight._block, None, home.is_ordered)  # type: ignore[arg-type]
-    else:
-        real = _fetch([it for it in (weight, bias) if type(it) is Weight], {})
-        weight, bias = real[id(weight)], real.get(id(bias), bias)
-    return torch.nn.functional.linear(input, weight, bias)
+    try:
+        if type(bias) is not Weight and not snapshots:
+            (weight,) = home.cache.lend(weight._block, None, home.is_ordered)  # type: ignore[arg-type]
+        else:
+            real = _fetch([it for it in (weight, bias) if type(it) is Weight], {})
+            weight, bias = real[id(weight)], real.get(id(bias), bias)
+        return torch.nn.functional.linear(input, weight, bias)
+    finally:
+        # A traceback would keep these, and so their pins.
+        weight, bias, real = None, None, {}
 
 
 def _folds(input: torch.Tensor) -> bool:

@@ -5,6 +5,7 @@ They sit below autograd, so what it saves for the backward pass is such a tensor
 """
 
 import functools
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -78,7 +79,12 @@ class Wrapper(torch.Tensor):
             return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if kind.is_view and isinstance(args[0], cls):
             return args[0]._view(op(args[0]._meta, *args[1:], **kwargs))
-        return cls._compute(op, kind, args, kwargs)
+        try:
+            return cls._compute(op, kind, args, kwargs)
+        except BaseException as error:
+            # A traceback keeps the variables of its frames, and so their pins.
+            traceback.clear_frames(error.__traceback__)
+            raise
 
     def _view(self, metas: Any) -> Any:
         wrap = functools.partial(type(self), self._source)
