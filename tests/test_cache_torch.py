@@ -56,3 +56,16 @@ def test_writing_a_tensor_that_was_given_for_reading_is_reported(cache):
         cache.run([tw.Task(lambda x: x.add_(1).numel(), read=[block])])
     churn(cache)
     assert cache.get(block).tolist() == [1] * 4
+
+
+def test_every_such_write_is_kept_even_if_the_task_fails(cache):
+    blocks = [cache.zeros(4, torch.int32) for _ in range(2)]
+
+    def fail(x, y):
+        x.add_(1), y.add_(1)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        cache.run([tw.Task(fail, read=blocks)])
+    churn(cache)
+    assert [cache.get(it).tolist() for it in blocks] == [[1] * 4] * 2

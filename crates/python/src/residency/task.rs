@@ -189,27 +189,32 @@ pub(super) fn run<'py>(
         }
         arguments.extend(task.args.bind(py));
         let (function, arguments) = (task.function.bind(py), PyTuple::new(py, arguments)?);
-        results.append(match call {
+        let result = match call {
             Some(call) => call.call1((function, &arguments, Share(Arc::downgrade(&lease), device))),
             None => function.call1(&arguments),
-        }?)?;
-        check_unwritten(cache, task, &arguments)?;
+        };
+        let unwritten = check_unwritten(cache, task, &arguments);
+        results.append(result?)?;
+        unwritten?;
     }
 }
 
 /// torch has no read-only tensors, so a write to one is noticed afterwards, by its version.
 fn check_unwritten(cache: &Cache, task: &Task, tensors: &Bound<'_, PyTuple>) -> PyResult<()> {
     let py = tensors.py();
+    let mut first = None;
     for (index, (block, tensor)) in task.read.iter().map(Py::get).zip(tensors).enumerate() {
         let version = || tensor.getattr(intern!(py, "_version"))?.is_truthy();
         if block.form.get().strided.is_some() && version().unwrap_or(false) {
             // The change is kept, or it would come and go with eviction.
             let written = std::slice::from_ref(&block.inner);
             blocking(py, || cache.acquire_unordered(&[], written, None).map(drop))?;
-            return Err(PyValueError::new_err(format!(
-                "a task changed block {index} of its `read` in place; name it in `write`"
-            )));
+            first.get_or_insert(index);
         }
     }
-    Ok(())
+    first.map_or(Ok(()), |index| {
+        Err(PyValueError::new_err(format!(
+            "a task changed block {index} of its `read` in place; name it in `write`"
+        )))
+    })
 }
