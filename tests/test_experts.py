@@ -261,6 +261,13 @@ def test_one_ranks_limit_fails_the_call_on_all(ranks):
     ranks(still_works)
 
 
+def test_nics_are_a_list_of_names(group):
+    for error in group.errors(lambda: tw.torch.ExpertScope(nics="mlx5_0")):
+        assert isinstance(error, TypeError)
+        assert "nics" in str(error)
+    group(lambda: moe.Model(1, nics=[]).check())
+
+
 def test_100_models_leave_nothing_behind(group):
     def settled():
         gc.collect()
@@ -468,6 +475,9 @@ def test_a_late_rank_is_waited_for_and_ctrl_c_ends_the_wait(ranks):
         child.start(lambda: here.exchange.dispatch(*SMALL.batch(here.rank)) and None)
     for child in others:
         child.result()
+    for error in ranks.errors(still_works):
+        assert isinstance(error, tw.MismatchError)
+        assert "failed on rank 0" in str(error)
     ranks(still_works)
 
 

@@ -51,6 +51,8 @@ def test_transformers_matches_one_process(ranks, tmp_path, parallelism, shape, t
 
 def test_each_transformers_model_holds_one_buffer_until_it_is_closed_or_dropped(ranks, tmp_path):
     def two_models():
+        import copy
+
         import torch
 
         import tensorweir as tw
@@ -60,6 +62,8 @@ def test_each_transformers_model_holds_one_buffer_until_it_is_closed_or_dropped(
         tw.set_limit("exchange_buffers", 27)
         whole = new_model(layers=48)
         trained, frozen = (sharded(whole, tmp_path, ep_size=2, tp_size=2) for _ in range(2))
+        with pytest.raises(TypeError, match="from_pretrained"):
+            copy.deepcopy(trained)
         with torch.no_grad():
             expected = trained(input_ids=batch(0)).logits
             assert buffers() == 1

@@ -10,6 +10,7 @@ class Scope:
         timeout: float | None,
         host: str | None,
         transports: Iterable[str] | None,
+        nics: Iterable[str] | None,
         interface: str | None,
         landmark: str | None,
         job_rank: int | None,

@@ -33,6 +33,14 @@ def test_kernels_take_rows_at_any_address():
     assert torch.equal(y.cpu(), moe.expected_output(LARGE, 0, 1))
 
 
+def test_weights_on_the_host_get_their_gradient_there():
+    x, ids, weights = LARGE.batch(0)
+    x = x.to(DEVICE).requires_grad_()
+    y = moe.layer(LARGE.exchange(tw.torch.ExpertScope()), x, ids, weights.requires_grad_())
+    y.backward(LARGE.gradient(0).to(DEVICE))
+    moe.assert_gradients(LARGE, 0, x.grad, weights.grad)
+
+
 def test_the_offsets_drive_a_grouped_gemm():
     routed = LARGE.exchange(tw.torch.ExpertScope()).dispatch(*LARGE.batch(0, DEVICE))
     matrices = torch.randn(16, 64, 1024, dtype=LARGE.dtype, device=DEVICE).transpose(1, 2)
@@ -60,16 +68,26 @@ def test_capture_into_a_graph_is_refused():
 
 
 @pytest.fixture(scope="module")
-def ranks():
-    def open_scopes():
-        torch.zeros(1, device=DEVICE)
-        here.scopes = {"cuda-ipc": tw.torch.ExpertScope(timeout=30)}
-        for path in "shm", "tcp":
-            here.scopes[path] = tw.torch.ExpertScope(timeout=30, transports=[path])
-
+def group():
     with Ranks([Child(env=ENV) for _ in range(3)]) as ranks:
-        ranks(open_scopes)
+        ranks(lambda: torch.ones(1, device=DEVICE).item())
         yield ranks
+
+
+@pytest.fixture
+def ranks(group):
+    """Each has new `here.scopes`, so that a test that fails leaves no other out of step."""
+
+    def open_scopes():
+        old = getattr(here, "scopes", {})
+        here.scopes = {"cuda-ipc": tw.torch.ExpertScope(timeout=10)}
+        for path in "shm", "tcp":
+            here.scopes[path] = tw.torch.ExpertScope(timeout=10, transports=[path])
+        for scope in old.values():
+            scope.close()
+
+    group(open_scopes)
+    return group
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -112,11 +130,13 @@ def test_rows_stay_on_the_gpu_and_torch_is_never_made_to_wait(ranks):
         exchange = WIDE.exchange(here.scopes["cuda-ipc"])
         batch = WIDE.batch(dist.get_rank(), DEVICE)
         torch.cuda.set_sync_debug_mode("error")
-        routed = exchange.dispatch(*batch)
-        exchange.combine(routed.tokens, routed)
-        assert routed.counts.is_cuda
-        assert routed.offsets.is_cuda
-        torch.cuda.set_sync_debug_mode("default")
+        try:
+            routed = exchange.dispatch(*batch)
+            exchange.combine(routed.tokens, routed)
+            assert routed.counts.is_cuda
+            assert routed.offsets.is_cuda
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
         held = {row.resource: row.holders for row in tw.usage() if row.device == "cuda:0"}
         assert "expert exchange" in held["device_bytes"]
         return routed.paths
@@ -147,9 +167,11 @@ def test_one_rank_without_device_memory_fails_the_call_on_all(ranks):
     def run():
         tw.set_limit("device_bytes", 1 if dist.get_rank() == 1 else None)
         case = Case(hidden=99, tokens=(9,))
-        with pytest.raises(tw.ResourceError, match=r"rank 1.*device_bytes"):
-            moe.check_case(here.scopes["cuda-ipc"], case, DEVICE)
-        tw.set_limit("device_bytes", None)
+        try:
+            with pytest.raises(tw.ResourceError, match=r"rank 1.*device_bytes"):
+                moe.check_case(here.scopes["cuda-ipc"], case, DEVICE)
+        finally:
+            tw.set_limit("device_bytes", None)
         moe.check_case(here.scopes["cuda-ipc"], case, DEVICE)
 
     ranks(run)

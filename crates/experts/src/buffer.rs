@@ -9,7 +9,7 @@ use tensorweir_memory::{Device, Error, Memory, Result};
 use tensorweir_transfer::{Engine, Handle, Region, RegionOptions, Tensor, View};
 
 use crate::Geometry;
-use crate::group::probe;
+use crate::group::{Group, probe};
 use crate::patience::{Patience, blame};
 use crate::post::{Parcel, garbled};
 
@@ -63,7 +63,7 @@ pub(crate) struct Buffer {
     mirror: Option<Memory>,
     /// A shelf of rows starts this large if the capacity is fixed.
     least_bytes: usize,
-    /// The last even and odd rounds that used it.
+    /// The last even and odd rounds whose posts pointed to it.
     pub(crate) rounds: [u64; 2],
     _claim: Claim,
 }
@@ -106,7 +106,6 @@ impl Buffer {
     ) -> Result<Memory> {
         let (device, ranks) = (self.device_of(goods), self.opened.len());
         let least_bytes = if matches!(goods, Goods::Rows) { self.least_bytes } else { 0 };
-        self.rounds[round as usize % 2] = round;
         let place = &mut self.shelves[round as usize % 2][goods as usize];
         if let Some(part) = place.as_ref().and_then(|shelf| shelf.memory.slice(0..len_bytes)) {
             return Ok(part);
@@ -139,13 +138,13 @@ impl Buffer {
     /// The shelf that has this handle, of the rank that has this number and name.
     pub(crate) fn open(
         &mut self,
-        engine: &Engine,
+        group: &Group,
         (rank, name): (usize, &str),
         (round, goods): (u64, Goods),
         bytes: &[u8],
         patience: &Patience<'_>,
     ) -> Result<&Opened> {
-        let device = self.device_of(goods);
+        let (engine, device) = (group.engine(), self.device_of(goods));
         let place = &mut self.opened[rank][round as usize % 2][goods as usize];
         let opened = match place.take().filter(|opened| opened.bytes == bytes) {
             Some(opened) => opened,
@@ -153,7 +152,9 @@ impl Buffer {
                 let handle = Handle::from_bytes(bytes).map_err(|_| garbled(name))?;
                 // Mapping would wait for the engine's timeout, so the handle is opened first.
                 patience.wait(&probe(engine, &handle)?, name)?;
-                let view = engine.map(&handle, device).map_err(|cause| blame(name, &cause))?;
+                let view =
+                    if group.shares_boards(rank) { engine.map(&handle, device) } else { Ok(None) };
+                let view = view.map_err(|cause| blame(name, &cause))?;
                 Opened { bytes: bytes.to_vec(), handle, view }
             }
         };

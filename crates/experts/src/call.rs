@@ -91,11 +91,17 @@ impl<'a> Call<'a> {
         let shared = exchange.shared()?;
         shared.take_turn(|state, patience| {
             let (geometry, layer) = (exchange.geometry().clone(), exchange.layer(shared));
-            let heading = Heading { step, geometry, layer, needs, fault: None };
+            let follows_failure = state.has_failed;
+            let heading = Heading { step, geometry, layer, needs, follows_failure, fault: None };
             let round = Round::begin((shared, state), patience, stream, heading)?;
             let mut work = Work { round, exchange, allocate };
             let result = body(&mut work);
-            work.round.end(result)
+            let number = work.round.number;
+            let result = work.round.end(result);
+            if state.round == number {
+                state.has_failed = result.is_err();
+            }
+            result
         })
     }
 
@@ -109,7 +115,8 @@ impl<'a> Call<'a> {
                 rows: Share::Picked(sorted.tokens(rank)),
             })?;
             let plan = sorted.merge(&work.round.letters()?, &work.round.shared.names)?;
-            let (tokens, arrivals) = work.spread(x, &plan, false, None)?;
+            let tokens = work.empty_rows(plan.rows())?;
+            let arrivals = work.spread(&tokens, x, &plan, false, None)?;
             let paths = arrivals.iter().map(|arrival| arrival.path).collect();
             let (geometry, Round { shared, number, .. }) = (work.exchange.geometry(), &work.round);
             let (geometry, scope, round) = (geometry.clone(), shared.id, *number);
@@ -141,30 +148,32 @@ impl<'a> Call<'a> {
                 if let Some(output) = expert_output {
                     work.check(("expert_output", output), plan.rows())?;
                 }
-                work.shelve(gradient, Some(&plan.leaving)).map(|()| plan)
+                let rows = work.empty_rows(plan.rows())?;
+                let weights =
+                    expert_output.map(|_| work.empty(&[plan.rows()], &DType::F32)).transpose()?;
+                work.shelve(gradient, Some(&plan.leaving)).map(|()| (plan, rows, weights))
             };
             let prepared = prepare();
-            work.round.swap(prepared, |plan, rank| Consignment {
-                letter: Vec::new(),
-                rows: Share::Picked(&plan.sent[rank]),
+            let ((_, rows, weights), _) = work.round.swap(prepared, |(plan, ..), rank| {
+                Consignment { letter: Vec::new(), rows: Share::Picked(&plan.sent[rank]) }
             })?;
-            let weights =
-                expert_output.map(|_| work.empty(&[plan.rows()], &DType::F32)).transpose()?;
             let dots = expert_output.zip(weights.as_ref());
             let dots = dots.map(|(with, into)| Dots { with: with.memory(), into: into.memory() });
-            Ok(Spread { rows: work.spread(gradient, plan, weighted, dots)?.0, weights })
+            work.spread(&rows, gradient, plan, weighted, dots)?;
+            Ok(Spread { rows, weights })
         })
     }
 
     /// Takes the gradient of a dispatch's tokens, and perhaps of their `[rows]` weights, back to where
-    /// they came from.
+    /// they came from. All ranks give the weights' gradient, or none does.
     pub fn dispatch_backward(
         self,
         gradient: &Tensor,
         weights_gradient: Option<&Tensor>,
         route: &Route,
     ) -> Result<Returned> {
-        self.run(Step::DispatchBackward { of: route.round }, |work| {
+        let with_weights = weights_gradient.is_some();
+        self.run(Step::DispatchBackward { of: route.round, with_weights }, |work| {
             work.collect(("the gradient", gradient), weights_gradient, route, false)
         })
     }
@@ -262,19 +271,19 @@ impl Work<'_, '_> {
     /// After the swap: puts `own` rows and the others' in the rows of their experts.
     fn spread<'p>(
         &mut self,
+        result: &Tensor,
         own: &Tensor,
         plan: &'p Plan,
         weighted: bool,
         dots: Option<Dots<'_>>,
-    ) -> Result<(Tensor, Vec<Arrival<'p>>)> {
+    ) -> Result<Vec<Arrival<'p>>> {
         let arrivals = self.round.rows(|rank| Share::Picked(&plan.sources[rank].tokens))?;
-        let result = self.empty_rows(plan.rows())?;
         let others = plan.placement.others().map(|rank| arrivals[rank].rows());
         let own = Rows { memory: own.memory(), indices: None };
         let from: Vec<_> = std::iter::once(own).chain(others).collect();
         let groups = plan.groups(0..plan.all_tokens(), weighted);
         self.round.stream.spread_rows(self.exchange.row, result.memory(), &from, groups, dots)?;
-        Ok((result, arrivals))
+        Ok(arrivals)
     }
 
     /// Sums each token's `rows`. `values`, one for each row, go back to their slots.
@@ -288,26 +297,33 @@ impl Work<'_, '_> {
         let (plan, row, tokens) = (&route.plan, self.exchange.row, route.tokens());
         let mut prepare = || {
             self.admit(route, (name, rows), plan.rows())?;
+            let result = self.empty_rows(tokens)?;
+            let slots = values
+                .map(|_| self.empty(&[tokens, route.geometry.top_k], &DType::F32))
+                .transpose()?;
             if let Some(shelf) = self.round.stock(plan.all_tokens() - tokens)? {
                 let groups = plan.groups(tokens..plan.all_tokens(), weighted);
                 self.round.stream.sum_rows(row, &shelf, rows.memory(), groups, [&[], &[]])?;
             }
-            values.map(|values| self.download_values(values, plan.rows())).transpose()
+            let values =
+                values.map(|values| self.download_values(values, plan.rows())).transpose()?;
+            Ok((values, result, slots))
         };
         let prepared = prepare();
         let pick = |values: &Option<Vec<f32>>, rank| match values {
             Some(values) => plan.pick(values, rank),
             None => Vec::new(),
         };
-        let (values, needs) = self.round.swap(prepared, |values, rank| {
-            let groups = &plan.sources[rank].groups;
-            let rows = Share::Run(groups.start - tokens..groups.end - tokens);
-            Consignment { letter: pick(values, rank), rows }
-        })?;
+        let ((values, result, slots), needs) =
+            self.round.swap(prepared, |(values, ..), rank| {
+                let groups = &plan.sources[rank].groups;
+                let rows = Share::Run(groups.start - tokens..groups.end - tokens);
+                Consignment { letter: pick(values, rank), rows }
+            })?;
         let mut letters = values.is_some().then(|| self.round.letters()).transpose()?;
         let arrivals = self.round.rows(|rank| Share::Run(0..plan.sent[rank].len()))?;
 
-        let (own, result) = (plan.placement.rank, self.empty_rows(tokens)?);
+        let own = plan.placement.rank;
         let addends = |ranks: std::ops::Range<usize>| -> Vec<_> {
             let addend =
                 |rank: usize| Rows { indices: Some(&plan.sent[rank]), ..arrivals[rank].rows() };
@@ -323,10 +339,8 @@ impl Work<'_, '_> {
             [&before, &after],
         )?;
 
-        let mut slots = None;
-        if let Some(letters) = &mut letters {
+        if let Some((letters, tensor)) = letters.as_mut().zip(slots.as_ref()) {
             letters[own] = pick(&values, own);
-            let tensor = slots.insert(self.empty(&[tokens, route.geometry.top_k], &DType::F32)?);
             self.round
                 .stream
                 .upload(tensor.memory(), bytemuck::cast_slice(&plan.unpick(letters)))?;

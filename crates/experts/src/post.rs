@@ -37,7 +37,7 @@ pub(crate) enum Step {
     Dispatch,
     Combine { of: u64, weighted: bool },
     CombineBackward { of: u64, weighted: bool },
-    DispatchBackward { of: u64 },
+    DispatchBackward { of: u64, with_weights: bool },
 }
 
 impl Step {
@@ -49,7 +49,10 @@ impl Step {
             Self::CombineBackward { of, weighted } => {
                 format!("the backward of {} for call {of}", kind(weighted))
             }
-            Self::DispatchBackward { of } => format!("the backward of dispatch for call {of}"),
+            Self::DispatchBackward { of, with_weights } => {
+                let with = if with_weights { "with" } else { "without" };
+                format!("the backward of dispatch for call {of} {with} the weights' gradient")
+            }
         }
     }
 }
@@ -95,6 +98,8 @@ pub(crate) struct Heading {
     /// How many of its scope's exchanges were made before this one, and after it.
     pub(crate) layer: [u64; 2],
     pub(crate) needs: Needs,
+    /// Whether the sender's last call failed, as it can on one rank alone after the swap.
+    pub(crate) follows_failure: bool,
     pub(crate) fault: Option<Fault>,
 }
 
@@ -143,6 +148,13 @@ pub(crate) fn judge(headings: &[&Heading], names: &[String]) -> Result<Needs> {
         return Err(fault.raise(name));
     }
     let mismatch = |message: String| Err(Error::new(ErrorKind::Mismatch, message));
+    let first = |failed| headings.iter().position(|it| it.follows_failure == failed);
+    if let Some((failed, passed)) = first(true).zip(first(false)) {
+        return mismatch(format!(
+            "the ranks are in different calls: the last one failed on {}, and not on {}",
+            names[failed], names[passed]
+        ));
+    }
     if let Some((usual, odd)) = odd_one_out(headings, |it| it.step) {
         let [its, theirs] = [odd, usual].map(|rank| headings[rank].step.describe());
         return mismatch(format!(

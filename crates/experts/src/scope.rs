@@ -59,6 +59,8 @@ pub(crate) struct State {
     pub(crate) group: Option<Group>,
     /// The last round that this rank has posted.
     pub(crate) round: u64,
+    /// Whether that round's call failed here.
+    pub(crate) has_failed: bool,
     /// Passes when a device has done the work of the last call.
     pub(crate) last_work: Event,
 }

@@ -4,9 +4,9 @@ use std::sync::{Barrier, Mutex};
 use std::thread::sleep;
 use std::time::Duration;
 
-use tensorweir_experts::{Exchange, Geometry, Scope, ScopeOptions};
+use tensorweir_experts::{Call, Exchange, Geometry, Routed, Scope, ScopeOptions};
 use tensorweir_memory::device::simulated::{self, Behaviour};
-use tensorweir_memory::{Device, ErrorKind, Result, Stream};
+use tensorweir_memory::{Device, Error, ErrorKind, Result, Stream};
 use tensorweir_transfer::{DType, Path, Tensor};
 
 const EXPERTS: usize = 24;
@@ -150,14 +150,85 @@ fn groups_of_any_size_and_mix_of_paths_train_on_the_host() {
 #[test]
 fn a_device_that_runs_late_gives_the_same_results_on_every_path() {
     let delay = Duration::from_millis(1);
-    for (transports, path) in
-        [(Path::ALL, Path::CudaIpc), (&[Path::Shm], Path::Shm), (TCP, Path::Tcp)]
-    {
+    for (transports, path) in [
+        (Path::ALL, Path::CudaIpc),
+        (&[Path::Shm], Path::Shm),
+        (TCP, Path::Tcp),
+        (&[Path::CudaIpc, Path::Tcp], Path::CudaIpc),
+    ] {
         let device = simulated::new(Behaviour { delay, ..Behaviour::default() });
         group(&[transports; 3], PATIENT, |rank| trains_on(device, &rank, Some(path)));
     }
     let device = simulated::new(Behaviour::default());
     group(&[Path::ALL], PATIENT, |rank| trains_on(device, &rank, None));
+}
+
+#[test]
+#[ignore = "scripts/test runs it on Soft-RoCE"]
+fn groups_train_on_soft_roce() {
+    const RDMA: &[Path] = &[Path::Rdma];
+    group(&[RDMA; 3], PATIENT, |rank| trains_on(Device::Cpu, &rank, Some(Path::Rdma)));
+    let near = &[Path::Shm, Path::Rdma, Path::Tcp];
+    let (shm, rdma, tcp) = (Some(Path::Shm), Some(Path::Rdma), Some(Path::Tcp));
+    let paths = [
+        [None, shm, rdma, tcp],
+        [shm, None, rdma, tcp],
+        [rdma, rdma, None, tcp],
+        [tcp, tcp, tcp, None],
+    ];
+    group(
+        &[near, near, &[Path::Rdma, Path::Tcp], TCP],
+        PATIENT,
+        |Rank { scope, exchange, .. }| {
+            // About 650 KB go to each rank, and as many come back.
+            let batch = Batch::new(scope.rank(), 8000, EXPERTS);
+            let [x, ids, weights] = batch.upload(&mut Device::Cpu.stream().unwrap());
+            let routed = exchange.dispatch(&x, &ids, &weights).unwrap();
+            assert_eq!(routed.route.paths(), paths[scope.rank()]);
+            batch.forward(&exchange).unwrap();
+        },
+    );
+}
+
+fn no_memory(_: &[usize], _: &DType) -> Result<Tensor> {
+    Err(Error::new(ErrorKind::Resource, "no memory"))
+}
+
+#[test]
+fn a_result_that_does_not_fit_on_one_rank_leaves_none_out_of_step() {
+    group(&[Path::ALL, TCP], PATIENT, |Rank { scope, exchange, .. }| {
+        let (stream, batch) = (&mut Device::Cpu.stream().unwrap(), Batch::new(0, 9, EXPERTS));
+        let [x, ids, weights] = batch.upload(stream);
+        let Routed { tokens, route } = exchange.dispatch(&x, &ids, &weights).unwrap();
+        let mut fail = |is_short, body: &dyn Fn(Call<'_>) -> Option<Error>| {
+            let (call, allocate) = (exchange.on(stream), &mut no_memory);
+            body(if is_short { call.allocate_with(allocate) } else { call }).map(|it| it.kind())
+        };
+        let (is_short, full) = (scope.rank() == 1, Some(ErrorKind::Resource));
+        assert_eq!(fail(is_short, &|it| it.combine(&tokens, &route).err()), full);
+        assert_eq!(fail(is_short, &|it| it.combine_backward(&x, &route, None).err()), full);
+        assert_eq!(fail(is_short, &|it| it.dispatch_backward(&tokens, None, &route).err()), full);
+
+        // A dispatch learns its size too late to tell the others before the next call.
+        let dispatch = &|it: Call<'_>| it.dispatch(&x, &ids, &weights).err();
+        assert_eq!(fail(is_short, dispatch), full.filter(|_| is_short));
+        assert_eq!(fail(false, dispatch), Some(ErrorKind::Mismatch));
+        assert_eq!(fail(true, dispatch), full);
+        batch.forward(&exchange).unwrap();
+    });
+}
+
+#[test]
+fn all_ranks_give_the_weights_gradient_or_none() {
+    group(&[Path::ALL; 2], PATIENT, |Rank { scope, exchange, .. }| {
+        let stream = &mut Device::Cpu.stream().unwrap();
+        let [x, ids, weights] = Batch::new(0, 9, EXPERTS).upload(stream);
+        let Routed { tokens, route } = exchange.dispatch(&x, &ids, &weights).unwrap();
+        let back = exchange.on(stream).combine_backward(&x, &route, Some(&tokens)).unwrap();
+        let given = back.weights.filter(|_| scope.rank() == 0);
+        let home = exchange.on(stream).dispatch_backward(&back.rows, given.as_ref(), &route);
+        assert_eq!(home.unwrap_err().kind(), ErrorKind::Mismatch);
+    });
 }
 
 #[test]

@@ -42,6 +42,7 @@ class Dispatch(torch.autograd.Function):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         ctx.exchange, ctx.route, tokens = done
         needs_tokens, ctx.needs_weights = ctx.route.needs
+        ctx.weights_device = weights.device if ctx.needs_input_grad[1] else None
         if not needs_tokens:
             ctx.mark_non_differentiable(tokens)
         ctx.save_for_backward(_NOTHING)
@@ -55,7 +56,8 @@ class Dispatch(torch.autograd.Function):
             of_tokens, ctx.route, of_weights if ctx.needs_weights else None
         )
         needs = ctx.needs_input_grad
-        return of_x if needs[0] else None, of_slots if needs[1] else None, None, None
+        of_slots = of_slots.to(ctx.weights_device) if needs[1] else None
+        return of_x if needs[0] else None, of_slots, None, None
 
 
 class Combine(torch.autograd.Function):

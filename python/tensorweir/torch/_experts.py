@@ -153,6 +153,7 @@ class ExpertScope:
         timeout: Seconds that a call waits for ranks that are alive but late; None for no limit.
         host: The address to listen on, if not the one that leads to the other ranks.
         transports: The paths that rows may take, as for an engine.
+        nics: The NICs that RDMA may use, as for an engine.
     """
 
     def __init__(
@@ -162,8 +163,9 @@ class ExpertScope:
         timeout: float | None = 600.0,
         host: str | None = None,
         transports: Iterable[str] | None = None,
+        nics: Iterable[str] | None = None,
     ) -> None:
-        self._scope = form(group, timeout, host, transports)
+        self._scope = form(group, timeout, host, transports, nics)
 
     @property
     def rank(self) -> int:

@@ -37,6 +37,7 @@ def form(
     timeout: float | None,
     host: str | None,
     transports: Iterable[str] | None,
+    nics: Iterable[str] | None,
 ) -> _native.Scope:
     is_alone = group is None and not (dist.is_available() and dist.is_initialized())
     if group is not None and not isinstance(group, dist.ProcessGroup):
@@ -48,6 +49,7 @@ def form(
         timeout=timeout,
         host=host,
         transports=transports,
+        nics=nics,
         interface=_interface(),
         landmark=os.environ.get("MASTER_ADDR"),
         job_rank=None if is_alone else dist.get_rank(),

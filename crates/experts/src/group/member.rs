@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use tensorweir_memory::{Error, Result};
+use tensorweir_memory::{Error, ErrorKind, Result};
 use tensorweir_transfer::{Engine, Handle, Op, Spans, Tensor, Transfer, View};
 
 use super::board::Board;
@@ -107,11 +107,14 @@ impl Member {
             _ if self.lost.is_some() => return,
             (Some((_, view)), _) => view.check(),
             (None, Some(asked)) if !asked.is_done() => return,
-            (None, asked) => (asked.as_ref().map_or(Ok(()), Transfer::wait))
+            (None, _) => (self.probe.take().as_ref().map_or(Ok(()), Transfer::wait))
                 .and_then(|()| probe(engine, &self.handle))
                 .map(|asked| self.probe = Some(asked)),
         };
-        outcome.unwrap_or_else(|cause| self.lose(cause));
+        // A limit that is reached says nothing about the rank.
+        if let Some(cause) = outcome.err().filter(|it| it.kind() != ErrorKind::Resource) {
+            self.lose(cause);
+        }
     }
 }
 

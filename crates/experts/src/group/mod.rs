@@ -37,7 +37,9 @@ const MAX_ENCLOSED_TOTAL_BYTES: usize = 2 << 20;
 pub(crate) struct Group {
     roster: Roster,
     board: Board,
-    _region: Region,
+    region: Region,
+    /// Why we have left the group, if a rank that may be alive could not be notified.
+    broken: Option<Error>,
     /// By rank. This rank's entry is not used.
     members: Vec<Member>,
     /// Notifications that are not known to have arrived, with their ranks.
@@ -62,7 +64,8 @@ impl Group {
         let mut group = Self {
             roster: roster.clone(),
             board,
-            _region: region,
+            region,
+            broken: None,
             members: doors.iter().cloned().map(Member::new).collect(),
             unsettled: Vec::new(),
             has_met: false,
@@ -88,13 +91,27 @@ impl Group {
         let room = Vec::with_capacity(rest.len() + 32);
         let mut bytes = postcard::to_extend(&(self.roster.rank, message), room).expect("it grows");
         bytes.extend_from_slice(rest);
-        let (channel, member) = (self.roster.channel(rank), &mut self.members[rank]);
+        let (channel, member) = (self.roster.channel(rank), &self.members[rank]);
         if member.lost.is_none() {
             match self.node.engine.channel(channel).notify(&member.handle, &bytes) {
                 Ok(transfer) => self.unsettled.push((rank, transfer)),
-                Err(cause) => member.lose(cause),
+                Err(cause) => self.fail_to_notify(rank, cause),
             }
         }
+    }
+
+    /// Unless the rank is gone, it would wait for that notification. So we leave, which all notice.
+    fn fail_to_notify(&mut self, rank: usize, cause: Error) {
+        if !matches!(cause.kind(), ErrorKind::PeerLost | ErrorKind::Access) {
+            self.broken.get_or_insert_with(|| blame(&self.roster.names[rank], &cause));
+            // Only a writer can make this fail, and the region is read-only.
+            let _ = self.region.close();
+        }
+        self.members[rank].lose(cause);
+    }
+
+    fn check_unbroken(&self) -> Result<()> {
+        self.broken.clone().map_or(Ok(()), Err)
     }
 
     /// Takes the notifications that have come, after waiting up to this long for the first.
@@ -112,6 +129,7 @@ impl Group {
 
     /// Waits until a round may be posted. After an error, it may be called again.
     pub(crate) fn prepare(&mut self, patience: &mut Patience<'_>) -> Result<()> {
+        self.check_unbroken()?;
         if !self.has_met {
             self.wait(Awaited::Hello, patience)?;
             self.others().try_for_each(|rank| self.answer(rank, patience))?;
@@ -146,6 +164,12 @@ impl Group {
     /// Whether a rank reads our posts in our memory.
     pub(crate) fn is_near(&self, rank: usize) -> bool {
         self.members[rank].reads_board == Some(true)
+    }
+
+    /// Whether we and a rank map each other's boards. Only then may a kernel read its shelves in
+    /// place, since only boards say when that kernel is done and whether the rows still stood.
+    pub(crate) fn shares_boards(&self, rank: usize) -> bool {
+        self.is_near(rank) && self.members[rank].mapped.is_some()
     }
 
     /// The longest parcel that a post to a rank may enclose.
@@ -236,10 +260,10 @@ impl Group {
             }
             match transfer.wait() {
                 Ok(()) => self.paths[rank] = transfer.path(),
-                Err(cause) => self.members[rank].lose(cause),
+                Err(cause) => self.fail_to_notify(rank, cause),
             }
         }
-        Ok(())
+        self.check_unbroken()
     }
 
     /// Makes ready for memory to be freed that the posts of these rounds point to.

@@ -96,8 +96,9 @@ impl Group {
 
     /// Fails, naming every rank that is gone, if what is awaited will not come.
     fn look(&mut self, awaited: Awaited) -> Result<()> {
-        for (rank, transfer) in self.unsettled.extract_if(.., |(_, transfer)| transfer.is_done()) {
-            transfer.wait().unwrap_or_else(|cause| self.members[rank].lose(cause));
+        let done: Vec<_> = self.unsettled.extract_if(.., |(_, it)| it.is_done()).collect();
+        for (rank, transfer) in done {
+            transfer.wait().unwrap_or_else(|cause| self.fail_to_notify(rank, cause));
         }
         self.others().for_each(|rank| self.members[rank].look(&self.node.engine));
         // What a rank said before it went still counts.
@@ -106,6 +107,7 @@ impl Group {
         if matches!(awaited, Awaited::Receipt(_)) || self.others().all(has_come) {
             return Ok(());
         }
+        self.check_unbroken()?;
         let grace = |rank| if has_come(rank) { POSTED_GRACE } else { MISSED_GRACE };
         let missed = self.lost().filter(|&(rank, (_, since))| since.elapsed() >= grace(rank));
         match missed.min_by_key(|&(_, (_, since))| since) {

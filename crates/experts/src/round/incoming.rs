@@ -116,8 +116,7 @@ impl Round<'_> {
                 Parcel::Enclosed(bytes) => Source::Post(bytes),
                 Parcel::Shelved { handle, offset_bytes, len_bytes: shelved_bytes } => {
                     let place = (self.number, goods);
-                    let shelf =
-                        buffer.open(group.engine(), (rank, name), place, handle, &self.patience)?;
+                    let shelf = buffer.open(group, (rank, name), place, handle, &self.patience)?;
                     let range = offset_bytes..offset_bytes.saturating_add(shelved_bytes);
                     if let Some(whole) = shelf.view.as_ref().and_then(|it| it.memories().first()) {
                         let memory = whole.slice(range).ok_or_else(|| garbled(name))?;

@@ -1,8 +1,9 @@
 //! [`Round`]: one call's dealings with the other ranks, whatever the call is.
 //!
 //! A call stocks its shelf, swaps posts, gets the others' letters and rows, runs a kernel, and ends.
-//! Whatever goes wrong before the swap is posted, so that every rank raises it. Rows reach the kernel
-//! in the same form from a mapping, from the mirror and from a post, so every path gives the same bits.
+//! Whatever goes wrong before the swap is posted, so that every rank raises it. A later failure goes
+//! in the next heading. Rows reach the kernel in the same form from a mapping, from the mirror and from
+//! a post, so every path gives the same bits.
 
 mod incoming;
 mod outgoing;
@@ -170,7 +171,12 @@ impl<'a> Round<'a> {
             Err(_) => (&heading, false),
         });
         (self.state.round, self.owes_receipts) = (self.number, true);
+        if packed.as_ref().is_ok_and(|(posts, _)| posts.iter().any(|it| it.is_shelved())) {
+            let (_, buffer) = parts(self.state, &self.heading.geometry);
+            buffer.rounds[self.number as usize % 2] = self.number;
+        }
 
+        let group = self.state.group.as_mut().expect("there are other ranks");
         let heard = group.hear(&mut self.patience);
         if let (Some(fault), Err(_)) = (&self.heading.fault, &heard) {
             return Err(fault.raise(&names[*own]));

@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 use tensorweir::experts::{self, Call, Needs};
 use tensorweir::{DType, Device, Error, Tensor};
 
+use super::Lingering;
 use super::tensors::{Raised, Tensors};
 use crate::arguments::wrong_type;
 use crate::device::torch_stream;
@@ -79,7 +80,7 @@ impl Route {
 
 /// One layer's calls, without autograd.
 #[pyclass(frozen, module = "tensorweir._native")]
-pub(super) struct Exchange(pub(super) experts::Exchange);
+pub(super) struct Exchange(pub(super) Lingering<experts::Exchange>);
 
 impl Exchange {
     /// Makes a call on the device of the first tensor that `borrow` takes, which also gives the

@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes};
 use tensorweir::experts::{self, Geometry, ScopeOptions};
 
+use super::Lingering;
 use super::exchange::Exchange;
 use super::tensors::Raised;
 use crate::arguments::{self, wrong_type};
@@ -18,7 +19,7 @@ type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// One model's place among the ranks.
 #[pyclass(frozen, module = "tensorweir._native")]
-pub(super) struct Scope(experts::Scope);
+pub(super) struct Scope(Lingering<experts::Scope>);
 
 fn count(field: &str, value: Any) -> PyResult<usize> {
     let is_int = value.hasattr("__index__")? && !value.is_instance_of::<PyBool>();
@@ -31,12 +32,14 @@ fn count(field: &str, value: Any) -> PyResult<usize> {
 #[pymethods]
 impl Scope {
     #[new]
-    #[pyo3(signature = (all_gather, *, timeout, host, transports, interface, landmark, job_rank))]
+    #[pyo3(signature = (all_gather, *, timeout, host, transports, nics, interface, landmark, job_rank))]
+    #[allow(clippy::too_many_arguments)]
     fn new(
         all_gather: Any,
         timeout: Option<f64>,
         host: Option<String>,
         transports: Option<Any>,
+        nics: Option<Any>,
         interface: Option<String>,
         landmark: Option<String>,
         job_rank: Option<usize>,
@@ -48,13 +51,15 @@ impl Scope {
         if let Some(names) = transports {
             options.engine.transports = arguments::transports(names)?;
         }
+        options.engine.nics =
+            nics.map(|names| arguments::names("nics", "mlx5_0", names)).transpose()?;
         let (py, all_gather, mut raised) =
             (all_gather.py(), all_gather.as_unbound(), Raised::default());
         let gather = |own: &[u8]| {
             raised.catch(|py| all_gather.bind(py).call1((PyBytes::new(py, own),))?.extract())
         };
         let scope = blocking(py, || experts::Scope::new(gather, options));
-        raised.or(scope).map(Self)
+        Ok(Self(raised.or(scope)?.into()))
     }
 
     #[getter]
@@ -68,7 +73,7 @@ impl Scope {
     }
 
     fn copy(&self, py: Python<'_>) -> PyResult<Self> {
-        blocking(py, || self.0.copy()).map(Self)
+        Ok(Self(blocking(py, || self.0.copy())?.into()))
     }
 
     fn exchange(
@@ -83,7 +88,7 @@ impl Scope {
         let mut geometry =
             Geometry::new(experts, top_k, count("hidden", hidden)?, dtype_of(dtype)?);
         geometry.capacity = capacity.map(|tokens| count("capacity", tokens)).transpose()?;
-        self.0.exchange(geometry).map(Exchange).or_raise(dtype.py())
+        Ok(Exchange(self.0.exchange(geometry).or_raise(dtype.py())?.into()))
     }
 
     fn close(&self, py: Python<'_>) {

@@ -85,12 +85,19 @@ impl Tensors {
         let Device::Cuda(ordinal) = device else {
             return Tensor::empty(shape, dtype.clone(), "expert rows");
         };
-        raised.catch(|py| {
+        let made = raised.catch(|py| {
             let made =
                 ON_GPU.import(py, HELPERS, "on_gpu")?.call1((shape, dtype.name(), ordinal))?;
             let tensor = self.borrow("the result", &made)?;
             self.made.push((tensor.clone(), made.unbind()));
             Ok(tensor)
+        });
+        // This is what the other ranks raise.
+        made.map_err(|_| {
+            Error::new(
+                ErrorKind::Resource,
+                format_args!("torch cannot allocate {shape:?} on {device}"),
+            )
         })
     }
 

@@ -2,7 +2,7 @@
 
 import importlib.util
 import weakref
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -24,6 +24,16 @@ def close_experts(model: torch.nn.Module) -> None:
         _scopes.pop(key).close()
 
 
+class _Uncopyable:
+    """transformers binds `forward` to the module, so a copy would run the original's experts."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
+        raise TypeError(
+            "a deep copy of an expert-parallel transformers model would run the original's experts;"
+            " load a second model with from_pretrained"
+        )
+
+
 class _Layer:
     """What the implementation adds to transformers' `EPImplementation`."""
 
@@ -37,6 +47,7 @@ class _Layer:
         self._scope = _scopes[key] = _scopes.get(key) or ExpertScope(self._group)
         self._batch_mesh = tp_mesh if tp_mesh.size() > 1 else None
         self._exchange: Exchange | None = None
+        vars(experts)["_tensorweir_uncopyable"] = _Uncopyable()
 
     def __call__(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
