@@ -58,9 +58,8 @@ def main() -> None:
                     ours.append(TOTAL_BYTES / (time.perf_counter() - start) / 1e6)
                     peers.append(perftest(verb, size, nics))
                 speed, peer = statistics.median(ours), statistics.median(peers)
-                print(
-                    f"{verb:<5} {size >> 10:4} KiB {speed:8.1f} MB/s {speed / peer:5.2f}x ib_{verb}_bw"
-                )
+                ratio = f"{speed / peer:5.2f}x ib_{verb}_bw"
+                print(f"{verb:<5} {size >> 10:4} KiB {speed:8.1f} MB/s {ratio}")
     pipe.send(None)
 
 

@@ -111,8 +111,8 @@ pub fn warn(message: impl Display) {
 #[macro_export]
 macro_rules! warn_once {
     ($($message:tt)*) => {{
-        static WARNED: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
-        if !WARNED.swap(true, std::sync::atomic::Ordering::Relaxed) {
+        static WARNED: $crate::fork::Once = $crate::fork::Once::new();
+        if WARNED.is_first() {
             $crate::warn(format_args!($($message)*));
         }
     }};

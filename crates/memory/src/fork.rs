@@ -111,6 +111,23 @@ impl Epoch {
     }
 }
 
+/// Something that is done once in each process, a forked child included.
+#[derive(Debug, Default)]
+pub struct Once(AtomicU32);
+
+impl Once {
+    /// Not yet done.
+    pub const fn new() -> Self {
+        Self(AtomicU32::new(0))
+    }
+
+    /// True for the first caller.
+    pub fn is_first(&self) -> bool {
+        let now = Epoch::current().0 + 1;
+        self.0.swap(now, Relaxed) != now
+    }
+}
+
 /// A value that a forked child can tell is not its own, and never drops.
 #[derive(Debug)]
 pub struct ForkGuard<T> {
