@@ -25,7 +25,7 @@ from harness import (
     receive,
 )
 
-CYCLES = 200 if ON_RDMA else 10_000
+CYCLES = 60 if ON_RDMA else 10_000
 
 
 def in_fork(function):

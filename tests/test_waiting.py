@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import tensorweir as tw
-from harness import MIB, PATIENCE_S, eventually, filled, here, noise, promptly, read, warnings
+from harness import BULK, MIB, PATIENCE_S, eventually, filled, here, noise, promptly, read, warnings
 
 
 @pytest.fixture
@@ -127,7 +127,7 @@ def test_only_a_failure_that_nobody_saw_is_logged(owner, caller, stalled):
 
 
 def test_many_transfers_can_be_awaited_together_in_one_loop_after_another(engine, owner):
-    data = [noise(size, size) for size in (1, 1000, MIB, 4 * MIB) * 8]
+    data = [noise(size, size) for size in (1, 1000, BULK, 4 * BULK) * 8]
     handle = owner.share(data)
 
     async def fetch():

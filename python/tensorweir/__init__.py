@@ -4,7 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ._cache import *  # noqa: F403
+from ._cache import Block, Cache, CacheStats, CheckpointError, Task
 from ._errors import (
     AccessError,
     CancelledError,
@@ -38,8 +38,12 @@ from ._native import (
 
 __all__ = [
     "AccessError",
+    "Block",
     "Blocks",
+    "Cache",
+    "CacheStats",
     "CancelledError",
+    "CheckpointError",
     "DeviceError",
     "Engine",
     "Error",
@@ -54,6 +58,7 @@ __all__ = [
     "Region",
     "ResourceError",
     "Spans",
+    "Task",
     "TimeoutError",
     "Transfer",
     "Usage",

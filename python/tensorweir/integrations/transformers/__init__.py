@@ -1,4 +1,6 @@
 """transformers: expert parallelism by `ep_implementation="tensorweir"`, and offloaded models."""
 
-from ._experts import *  # noqa: F403
-from ._load import *  # noqa: F403
+from ._experts import close_experts
+from ._load import load
+
+__all__ = ["close_experts", "load"]
