@@ -88,7 +88,7 @@ def test_an_unknown_resource_is_refused_with_the_known_ones():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"transports": ["pigeon"]}, "no transport .*pigeon.*shm, tcp"),
+        ({"transports": ["pigeon"]}, "no transport .*pigeon.*shm, rdma, tcp"),
         ({"transports": []}, "at least one"),
         ({"transports": ["shm"], "port": 5000}, 'need "tcp"'),
         ({"port": 65536}, "0 to 65535"),

@@ -89,7 +89,7 @@ pub(crate) fn keep_small(mapping: &Mapping) {
 /// Puts a fresh mapping wholly on transparent huge pages, or says why not.
 pub(crate) fn make_huge(mapping: &Mapping) -> Result<(), String> {
     let _ = advise(&addresses(mapping), libc::MADV_HUGEPAGE);
-    let collapsed = in_parallel(mapping, |part| {
+    let collapse = |part: &Range<usize>| {
         for address in part.clone().step_by(huge_bytes()) {
             // SAFETY: the byte is inside the mapping, which is all zeros and not yet shared.
             unsafe { (address as *mut u8).write_volatile(0) };
@@ -102,8 +102,13 @@ pub(crate) fn make_huge(mapping: &Mapping) -> Result<(), String> {
             }
         }
         collapsed
-    });
-    let huge = scan_huge_bytes(&addresses(mapping)).or_else(|_| smaps_huge_bytes(mapping));
+    };
+    let count = || scan_huge_bytes(&addresses(mapping)).or_else(|_| smaps_huge_bytes(mapping));
+    let (mut collapsed, mut huge) = (in_parallel(mapping, collapse), count());
+    // Threads that collapse side by side can keep each other from mapping a page whole.
+    if huge.as_ref().is_ok_and(|bytes| (1..mapping.len_bytes()).contains(bytes)) {
+        (collapsed, huge) = (collapse(&addresses(mapping)), count());
+    }
     match (huge, collapsed) {
         (Ok(bytes), _) if bytes == mapping.len_bytes() => Ok(()),
         (_, Err(cause)) if cause.raw_os_error() == Some(libc::EINVAL) => {

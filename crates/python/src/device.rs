@@ -17,7 +17,7 @@ fn borrow(py: Python<'_>, device: Device, raw: usize) -> PyResult<Stream> {
     unsafe { Stream::from_raw(device, raw) }.or_raise(py)
 }
 
-/// torch's current stream on a device, for use within this call.
+/// torch's current stream on a device.
 pub(crate) fn torch_stream(py: Python<'_>, device: Device) -> PyResult<Stream> {
     static CURRENT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let Device::Cuda(ordinal) = device else { return device.stream().or_raise(py) };
