@@ -133,6 +133,18 @@ class OnAnyDevice:
         assert stats.bytes_in > 0
         assert stats.pinned_bytes == 0
 
+    @pytest.mark.parametrize("mode", MODES)
+    def test_matmul_chooses_the_kernel_that_it_would_for_a_resident_weight(self, mode):
+        model = Stack()
+        resident, offloaded, _ = self.pair(model)
+        x, products = torch.randn(3, 16, WIDTH, device=self.device)[:, :8], []
+        for each in (model, resident):
+            with mode(), torch.autograd.profiler.profile() as profile:
+                each(x)
+            products.append({it.name for it in profile.function_events if it.name.endswith("mm")})
+        offloaded.close()
+        assert products[0] == products[1] != set()
+
     def test_layers_may_be_skipped_repeated_and_reordered(self):
         model = Stack()
         resident, offloaded, _ = self.pair(model, 0.3)

@@ -76,7 +76,9 @@ class Wrapper(torch.Tensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kind, kwargs = kind_of(op), kwargs or {}
         if kind.is_composite:
-            return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            # Its views must inherit `requires_grad`, by which matmul chooses its kernel.
+            with torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False):
+                return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if kind.is_view and isinstance(args[0], cls):
             return args[0]._view(op(args[0]._meta, *args[1:], **kwargs))
         try:
