@@ -4,11 +4,18 @@ import asyncio
 import itertools
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from . import _native
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class _Work(Protocol[T_co]):
+    def _poll(self, bell: _native.Bell, token: int, /) -> bool: ...
+    def cancel(self) -> None: ...
+    def wait(self) -> T_co: ...
 
 
 class _Waiters:
@@ -43,14 +50,14 @@ async def _until(poll: Callable[[_native.Bell, int], T]) -> T:
     return result
 
 
-async def finish(transfer: _native.Transfer) -> None:
+async def finish(transfer: _Work[T]) -> T:
     """`await transfer`. Cancelling the task cancels the transfer."""
     try:
         await _until(transfer._poll)
     except asyncio.CancelledError:
         transfer.cancel()
         raise
-    transfer.wait()
+    return transfer.wait()
 
 
 async def notifications(

@@ -71,7 +71,7 @@ fn to_python(py: Python<'_>, notes: Vec<tensorweir::Notification>) -> PyResult<V
 
 /// Serves its regions to peers, and moves tensors to and from theirs. Any thread may call it.
 #[pyclass(frozen, weakref, module = "tensorweir")]
-pub(crate) struct Engine(tensorweir::Engine);
+pub(crate) struct Engine(pub(crate) tensorweir::Engine);
 
 fn transfer(
     engine: &Bound<'_, Engine>,

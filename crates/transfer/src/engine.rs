@@ -81,6 +81,8 @@ pub(crate) struct Core {
 struct Running {
     core: Arc<Core>,
     listeners: Vec<Arc<Listener>>,
+    /// Whether another `Running` closes the core.
+    is_borrowed: bool,
 }
 
 impl Running {
@@ -95,8 +97,10 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.close().unwrap_or_else(warn);
-        self.core.registry.abandon();
+        if !self.is_borrowed {
+            self.close().unwrap_or_else(warn);
+            self.core.registry.abandon();
+        }
     }
 }
 
@@ -196,7 +200,7 @@ impl Engine {
             load: Arc::default(),
         });
         core.registry.publish();
-        let mut running = Running { core, listeners: Vec::new() };
+        let mut running = Running { core, listeners: Vec::new(), is_borrowed: false };
         for (socket, path) in sockets {
             running.listeners.push(Listener::start(&running.core, socket, path)?);
         }
@@ -205,6 +209,20 @@ impl Engine {
 
     pub(crate) fn core(&self) -> Result<&Arc<Core>> {
         self.running.get().map(|running| &running.core).ok_or_else(forked)
+    }
+
+    /// The same engine for a library's own thread, which must not close it. Dropping this does not.
+    #[doc(hidden)]
+    pub fn borrowed(&self) -> Result<Self> {
+        let core = self.core()?.clone();
+        core.peers.check_open()?;
+        let running = Running { core, listeners: Vec::new(), is_borrowed: true };
+        Ok(Self { running: ForkGuard::new(running), origin: self.origin.clone() })
+    }
+
+    /// How long a peer may make no progress.
+    pub fn timeout(&self) -> Result<Duration> {
+        Ok(self.core()?.timeout)
     }
 
     /// Tells it from every other engine, as [`Peer::id`] does at its peers.

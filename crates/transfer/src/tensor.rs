@@ -182,7 +182,9 @@ impl Tensors {
         self
     }
 
-    pub(crate) fn check_open(&self) -> Result<()> {
+    /// Fails if they come from a region that is closed.
+    #[doc(hidden)]
+    pub fn check_open(&self) -> Result<()> {
         if let Source::Refused(error) = &self.source { Err(error.clone()) } else { Ok(()) }
     }
 }
