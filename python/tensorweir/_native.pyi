@@ -6,6 +6,7 @@ from typing_extensions import Buffer
 
 from ._native_experts import *  # noqa: F403
 from ._native_residency import *  # noqa: F403
+from ._native_weights import *  # noqa: F403
 
 class _DLPack(Protocol):
     def __dlpack__(self) -> Any: ...

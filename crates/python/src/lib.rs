@@ -15,6 +15,7 @@ mod ops;
 mod region;
 mod residency;
 mod transfer;
+mod weights;
 
 use pyo3::prelude::*;
 
@@ -38,6 +39,7 @@ mod _native {
         module.add("__version__", env!("CARGO_PKG_VERSION"))?;
         crate::experts::register(module)?;
         crate::residency::register(module)?;
+        crate::weights::register(module)?;
         crate::interpreter::install(module)
     }
 }

@@ -42,3 +42,4 @@ pub use tensorweir_transfer::{
     Blocks, Channel, DType, Engine, EngineOptions, Grant, Handle, Notification, Op, Path, Peer,
     Region, RegionOptions, Selection, Spans, Target, Tensor, Tensors, Transfer, limits,
 };
+pub use tensorweir_weights as weights;

@@ -1,4 +1,4 @@
-//! Weight sync: one process holds a model, and a second pulls all of it in one transfer.
+//! Weight sync: one process publishes a model, and a second pulls all of it.
 //!
 //! ```text
 //! cargo run --release --example weight_sync [MODEL.safetensors]
@@ -10,12 +10,13 @@ use std::io::{self, Read, Write};
 use std::process::{Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
-use tensorweir::{Bytes, Engine, Handle, RegionOptions, Tensor};
+use tensorweir::weights::{Manifest, Published, PullOptions, Puller, Weight};
+use tensorweir::{Bytes, Engine, Tensor};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// What the owner tells the puller: the handle, and each tensor's name and digest.
-type Manifest = (Handle, Vec<(String, [u8; 32])>);
+/// What the owner tells the puller: the manifest's bytes, and a digest of each weight to check it by.
+type Message = (Vec<u8>, Vec<[u8; 32]>);
 
 const USAGE: &str = "\
 usage: weight_sync [MODEL.safetensors]
@@ -25,46 +26,46 @@ Loads a checkpoint, or makes a small model, and has a second process pull and ch
 const PULLER: &str = "--puller";
 const REPEATS: usize = 5;
 
-/// The first process: registers the model, and keeps it open until the second has finished.
-fn own(model: Vec<(String, Tensor)>) -> Result<()> {
-    let digests = model.iter().map(|(name, tensor)| (name.clone(), digest(tensor))).collect();
-    let tensors: Vec<_> = model.into_iter().map(|(_, tensor)| tensor).collect();
-
+/// The first process: publishes the model, and keeps it open until the second has finished.
+fn own(model: Vec<Weight>) -> Result<()> {
     let engine = Engine::new()?;
-    let region = engine.register(tensors, RegionOptions::read_only("weights"))?;
+    let published = Published::new(&engine, &model, 0)?;
 
-    // A handle is a secret, and any user can read a command line, so it goes through a pipe.
-    let manifest: Manifest = (region.handle().clone(), digests);
+    // A manifest is a secret, and any user can read a command line, so it goes through a pipe.
+    let digests = model.iter().map(|weight| digest(&weight.tensor)).collect();
+    let message: Message = (published.manifest().as_bytes().to_vec(), digests);
     let mut puller =
         Command::new(std::env::current_exe()?).arg(PULLER).stdin(Stdio::piped()).spawn()?;
-    let sent = postcard::to_io(&manifest, puller.stdin.take().expect("it is piped")).map(drop);
+    let sent = postcard::to_io(&message, puller.stdin.take().expect("it is piped")).map(drop);
     match puller.wait()? {
         status if status.success() => Ok(sent?),
         status => Err(format!("the second process failed ({status})").into()),
     }
 }
 
-/// The second process: allocates what the handle describes, pulls it and checks it.
+/// The second process: allocates what the manifest describes, pulls it and checks it.
 fn pull() -> Result<()> {
     let mut bytes = Vec::new();
     io::stdin().read_to_end(&mut bytes)?;
-    let (handle, digests): Manifest = postcard::from_bytes(&bytes)?;
+    let (manifest, digests): Message = postcard::from_bytes(&bytes)?;
+    let manifest = Manifest::from_bytes(&manifest)?;
 
-    let mut tensors = Vec::new();
-    for part in (0..handle.len()).filter_map(|index| handle.get(index)) {
-        let (shape, dtype) = part.shape().zip(part.dtype()).expect("a part is one tensor");
-        tensors.push(Tensor::zeros(shape, dtype.clone(), "weights")?);
+    let mut model = Vec::new();
+    for (name, dtype, shape) in manifest.weights() {
+        let shape = shape.expect("every weight is whole");
+        model.push(Weight::new(name, &Tensor::zeros(shape, dtype.clone(), "weights")?));
     }
 
-    let engine = Engine::new()?;
+    let (engine, len_bytes) = (Engine::new()?, manifest.len_bytes());
+    let puller = Puller::new([manifest])?;
     let timed_pull = || -> Result<_> {
         let start = Instant::now();
-        let transfer = engine.read(&handle, &tensors)?;
-        transfer.wait()?;
-        Ok((start.elapsed(), transfer.path().expect("it has succeeded")))
+        let pull = puller.pull(&engine, &model, PullOptions::default())?;
+        pull.wait()?;
+        Ok((start.elapsed(), pull.paths().pop().map_or("none", |path| path.name())))
     };
     let (first, path) = timed_pull()?;
-    for (tensor, (name, expected)) in tensors.iter().zip(&digests) {
+    for (Weight { name, tensor, .. }, expected) in model.iter().zip(&digests) {
         if digest(tensor) != *expected {
             return Err(format!("tensor {name:?} differs from the owner's").into());
         }
@@ -72,14 +73,13 @@ fn pull() -> Result<()> {
     let mut later = (0..REPEATS).map(|_| Ok(timed_pull()?.0)).collect::<Result<Vec<_>>>()?;
     later.sort();
 
-    let (mut out, len_bytes) = (io::stdout(), handle.len_bytes());
+    let mut out = io::stdout();
     let speed = |time: Duration| {
         format!("{:.2} GB/s ({time:.1?})", len_bytes as f64 / time.as_secs_f64() / 1e9)
     };
-    writeln!(out, "tensors      {}, {}, all match the owner's", tensors.len(), Bytes(len_bytes))?;
-    let largest =
-        tensors.iter().zip(&digests).max_by_key(|(tensor, _)| tensor.memory().len_bytes());
-    if let Some((tensor, (name, _))) = largest {
+    writeln!(out, "tensors      {}, {}, all match the owner's", model.len(), Bytes(len_bytes))?;
+    let largest = model.iter().max_by_key(|weight| weight.tensor.memory().len_bytes());
+    if let Some(Weight { name, tensor, .. }) = largest {
         writeln!(out, "largest      {name:?}, {}{:?}", tensor.dtype(), tensor.shape())?;
     }
     writeln!(out, "path         {path}")?;

@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
+use tensorweir::weights::Weight;
 use tensorweir::{DType, Tensor};
 
 use crate::Result;
@@ -13,7 +14,7 @@ use crate::Result;
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 /// A small transformer's shapes, filled with noise.
-pub fn make() -> Result<Vec<(String, Tensor)>> {
+pub fn make() -> Result<Vec<Weight>> {
     let mut noise = blake3::Hasher::new().finalize_xof();
     let mut shapes = vec![("embedding".to_owned(), vec![16_384, 512])];
     for layer in 0..8 {
@@ -21,12 +22,12 @@ pub fn make() -> Result<Vec<(String, Tensor)>> {
         shapes.push((format!("layers.{layer}.attention"), vec![4, 512, 512]));
         shapes.push((format!("layers.{layer}.mlp"), vec![2, 512, 2048]));
     }
-    let make = |(name, shape)| Ok((name, read_tensor(&mut noise, shape, DType::BF16)?));
+    let make = |(name, shape)| Ok(Weight::new(name, &read_tensor(&mut noise, shape, DType::BF16)?));
     shapes.into_iter().map(make).collect()
 }
 
 /// Reads each tensor from the file into the pool, so that memory holds the model only once.
-pub fn load(path: &Path) -> Result<Vec<(String, Tensor)>> {
+pub fn load(path: &Path) -> Result<Vec<Weight>> {
     let status = fs::metadata(path)?;
     if !status.is_file() {
         let what = if status.is_dir() { "a directory" } else { "not a regular file" };
@@ -38,7 +39,7 @@ pub fn load(path: &Path) -> Result<Vec<(String, Tensor)>> {
         let (shape, dtype) = form(header.info(&name).expect("the header lists it"));
         let tensor = read_tensor(&mut file, shape, dtype)
             .map_err(|cause| format!("tensor {name:?}: {cause}"))?;
-        Ok((name, tensor))
+        Ok(Weight::new(name, &tensor))
     };
     header.offset_keys().into_iter().map(load).collect()
 }
