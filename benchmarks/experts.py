@@ -32,13 +32,8 @@ SHAPES = [
 ]
 LARGE_TOKENS = 1024
 TARGETS = {"shm": {"gloo": 5, "mpi": 2}, "tcp": {"gloo": 2}}
-# glibc and the pool then keep what is freed while the others have their turns, which makes each
-# contender up to four times as fast.
-TUNED_ALLOCATOR = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
-    "TENSORWEIR_POOL_KEEP_MS": "30000",
-}
+# glibc then keeps what is freed, which makes the peers up to four times as fast.
+TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
 def show(line: str) -> None:

@@ -5,6 +5,7 @@ import mmap
 import os
 import re
 import resource
+import time
 from pathlib import Path
 
 import numpy as np
@@ -158,6 +159,20 @@ def test_memory_that_stays_free_goes_back_to_the_system(child):
     eventually(lambda: child(lambda: ledger("pool_bytes").used == 0))
     assert child(status_bytes, "RssShmem") == 0
     assert child(footprint)["shared mappings"] == 0
+
+
+def test_a_pool_that_has_had_to_grow_back_outlasts_that_pause(child):
+    def step():
+        """How long the memory of a step stays after it."""
+        tw.empty(8 * MIB, "uint8")
+        start = time.monotonic()
+        eventually(lambda: ledger("pool_bytes").used == 0)
+        return time.monotonic() - start
+
+    child(lambda: tw.configure(pool_keep_ms=250))
+    child(step)
+    time.sleep(0.25)
+    assert child(step) > 0.75
 
 
 def test_trim_returns_free_slabs_at_once_and_leaves_the_others(child):

@@ -115,7 +115,9 @@ pub(crate) fn make_huge(mapping: &Mapping) -> Result<(), String> {
             Err("transparent huge pages are disabled, or the kernel is older than 6.1".to_owned())
         }
         (_, Err(cause)) => Err(format!("the kernel could not assemble them: {cause}")),
-        (Ok(bytes), Ok(())) => Err(format!("only {} got them", crate::Bytes(bytes as u64))),
+        (Ok(bytes), Ok(())) => {
+            Err(format!("{} did not get them", crate::Bytes((mapping.len_bytes() - bytes) as u64)))
+        }
         (Err(cause), Ok(())) => Err(format!("they cannot be verified: {cause}")),
     }
 }

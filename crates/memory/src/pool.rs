@@ -28,6 +28,8 @@ const COMMON_SLAB_BYTES: usize = 32 << 20;
 const MAX_SLAB_RATIO: usize = 64;
 /// Growth stops here; a larger slab holds the one request that needed it.
 const MAX_GROWTH_BYTES: usize = 1 << 30;
+/// A free slab is kept for at most this many times `pool_keep_ms`.
+const MAX_KEEP_RATIO: u32 = 30;
 /// The holder of what is committed and not allocated.
 const FREE: &str = "(free)";
 
@@ -42,12 +44,38 @@ struct Shelf {
     empty_since: Option<Instant>,
 }
 
+/// How long free slabs are kept. A training step may need its memory again only after many seconds,
+/// so each time that the pool grows back, it learns to outlast that pause.
+#[derive(Default)]
+struct Keeping {
+    /// When the last slab that timed out had become free.
+    paused_since: Option<Instant>,
+    learnt: Duration,
+}
+
+impl Keeping {
+    fn least() -> Duration {
+        Duration::from_millis(POOL_KEEP_MS.get().unwrap_or_default())
+    }
+
+    fn duration(&self) -> Duration {
+        self.learnt.clamp(Self::least(), Self::least() * MAX_KEEP_RATIO)
+    }
+
+    fn note_growth(&mut self) {
+        if let Some(pause) = self.paused_since.take().map(|since| since.elapsed()) {
+            let can_outlast = pause < Self::least() * MAX_KEEP_RATIO;
+            self.learnt = if can_outlast { 2 * pause } else { Duration::ZERO };
+        }
+    }
+}
+
 #[derive(Default)]
 struct Pool {
     /// By the slab's address.
     shelves: Lock<BTreeMap<usize, Shelf>>,
     /// Held while a slab is made or released, so that growth sees the ledger as it will stay.
-    resizing: Lock<()>,
+    resizing: Lock<Keeping>,
     has_trimmer: AtomicBool,
     newly_empty: AtomicBool,
     trimmer: Signal,
@@ -116,10 +144,11 @@ impl Pool {
 
     fn grow(&'static self, len_bytes: usize, node: usize, holder: &Arc<str>) -> Result<Allocation> {
         settings::check()?;
-        let _resizing = self.resizing.lock();
+        let mut keeping = self.resizing.lock();
         if let Some(freed_meanwhile) = self.reuse(len_bytes, node, holder) {
             return Ok(freed_meanwhile);
         }
+        keeping.note_growth();
         if !self.has_trimmer.load(Relaxed) {
             crate::workers::spawn("tw-pool", || self.trim_forever())?;
             self.has_trimmer.store(true, Relaxed);
@@ -184,12 +213,17 @@ impl Pool {
     fn trim_forever(&self) {
         loop {
             self.newly_empty.store(false, Relaxed);
-            let keep = Duration::from_millis(POOL_KEEP_MS.get().unwrap_or_default());
+            let mut keeping = self.resizing.lock();
+            let (keep, now) = (keeping.duration(), Instant::now());
             let due = |shelf: &Shelf| Some(shelf.empty_since? + keep);
-            let resizing = self.resizing.lock();
-            let now = Instant::now();
-            self.release(|shelf| due(shelf).is_some_and(|due| due <= now));
-            drop(resizing);
+            self.release(|shelf| {
+                let is_due = due(shelf).is_some_and(|due| due <= now);
+                if is_due {
+                    keeping.paused_since = shelf.empty_since;
+                }
+                is_due
+            });
+            drop(keeping);
             // A slab that empties later is due later, so with one pending there is no need to wake.
             let next = self.shelves.lock().values().filter_map(due).min();
             self.newly_empty.fetch_or(next.is_some(), Relaxed);
