@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,6 +18,7 @@ from workloads import Contents, Indices, Selection, Shape
 P = ParamSpec("P")
 T = TypeVar("T")
 
+ISOLATED = "BENCHMARK_ISOLATED"
 CALL_TIMEOUT_S = 120
 PR_SET_PDEATHSIG = 1
 
@@ -27,6 +29,19 @@ class AbsentError(Exception):
 
 class ContenderError(Exception):
     """A contender failed, hung or delivered wrong bytes."""
+
+
+def isolate() -> None:
+    """Starts again in a network namespace with only loopback, since peers pick interfaces."""
+    if ISOLATED in os.environ:
+        return
+    os.environ.update({ISOLATED: "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", UCX_MODULES="^cuda,gda,ib")
+    os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
+    os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
+    flags = "-n" if os.geteuid() == 0 else "-rn"
+    shell = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    os.execvp("unshare", ["unshare", flags, *shell, sys.executable, *sys.orig_argv[1:]])
 
 
 class Side:

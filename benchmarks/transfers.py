@@ -19,7 +19,6 @@ import argparse
 import importlib
 import itertools
 import json
-import os
 import sys
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
@@ -29,11 +28,10 @@ import numpy as np
 
 import footprint
 from contenders import CONTENDERS, competes
-from processes import AbsentError, ContenderError, Pair, Side
+from processes import AbsentError, ContenderError, Pair, Side, isolate
 from report import Cell, Report
 from workloads import DIRECTIONS, SETTINGS, SHAPES, Shape
 
-ISOLATED = "TRANSFERS_BENCHMARK_ISOLATED"
 # Short transfers are repeated within a turn, until either of these is reached.
 TURN_S = 0.02
 TURN_TRANSFERS = 5
@@ -64,18 +62,6 @@ def parse_arguments() -> argparse.Namespace:
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     return arguments
-
-
-def isolate() -> None:
-    """Starts again in a network namespace with only loopback, since peers pick interfaces."""
-    if ISOLATED in os.environ:
-        return
-    os.environ.update({ISOLATED: "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
-    os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
-    os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
-    flags = "-n" if os.geteuid() == 0 else "-rn"
-    shell = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    os.execvp("unshare", ["unshare", flags, *shell, sys.executable, *sys.orig_argv[1:]])
 
 
 def take_turn(pair: Pair, cell: Cell, rng: np.random.Generator, first: bool) -> list[float]:

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 import numpy as np
-from nixl._api import nixl_agent, nixl_agent_config
+from nixl._api import nixl_agent, nixl_agent_config, nixl_thread_sync_t
 
 from contenders import Endpoint, Move
 from workloads import Indices, Shape
@@ -20,21 +20,26 @@ TUNED_TCP = {
 }
 
 
+def make_agent(name: str, setting: str, is_owner: bool, is_tuned: bool, threads: int = 1) -> Any:
+    is_tcp = setting == "tcp"
+    os.environ.update({"UCX_TLS": "tcp"} if is_tcp else {})
+    if is_tuned:
+        os.environ.update(TUNED_TCP if is_tcp else TUNED_HOST)
+    locking = nixl_thread_sync_t.NIXL_THREAD_SYNC_RW if threads > 1 else None
+    config = nixl_agent_config(enable_prog_thread=is_owner, backends=[], sync_mode=locking)
+    agent = nixl_agent(name, config)
+    agent.create_backend("UCX", TUNED_HOST_BACKEND if is_tuned and not is_tcp else {})
+    return agent
+
+
 class Nixl(Endpoint):
     """With UCX's defaults."""
 
-    def configure(self) -> dict[str, str]:
-        """Sets UCX's environment, and returns the back end's parameters."""
-        os.environ["UCX_MODULES"] = "^cuda,gda,ib"
-        if self.setting == "tcp":
-            os.environ["UCX_TLS"] = "tcp"
-        return {}
+    is_tuned = False
 
     def start(self) -> Any:
-        parameters = self.configure()
-        config = nixl_agent_config(enable_prog_thread=self.owner, backends=[])
-        self.agent = nixl_agent("owner" if self.owner else "caller", config)
-        self.agent.create_backend("UCX", parameters)
+        name = "owner" if self.owner else "caller"
+        self.agent = make_agent(name, self.setting, self.owner, self.is_tuned)
         self.agent.register_memory(self.tensors)
         self.lists: dict[Shape, tuple[Any, Any]] = {}
         return self.agent.get_agent_metadata(), self.addresses
@@ -76,7 +81,4 @@ class Nixl(Endpoint):
 class TunedNixl(Nixl):
     """With the fastest UCX options that we found."""
 
-    def configure(self) -> dict[str, str]:
-        super().configure()
-        os.environ.update(TUNED_TCP if self.setting == "tcp" else TUNED_HOST)
-        return {} if self.setting == "tcp" else TUNED_HOST_BACKEND
+    is_tuned = True
