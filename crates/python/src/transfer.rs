@@ -3,7 +3,10 @@
 use std::pin::Pin;
 use std::task::Context;
 
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyTuple;
 
 use crate::arguments;
 use crate::bell::Bell;
@@ -65,10 +68,14 @@ impl Transfer {
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        this.py()
-            .import("tensorweir._asyncio")?
-            .call_method1("finish", (this,))?
-            .call_method0("__await__")
+        static FINISH: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let py = this.py();
+        if this.get().transfer.is_done() {
+            this.get().wait(py, None)?;
+            return Ok(PyTuple::empty(py).try_iter()?.into_any());
+        }
+        let finish = FINISH.import(py, "tensorweir._asyncio", "finish")?.call1((this,))?;
+        finish.call_method0(intern!(py, "__await__"))
     }
 
     /// True if it is over; otherwise the bell will ring when it is.

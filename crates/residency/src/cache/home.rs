@@ -45,7 +45,7 @@ impl Home {
             Self::Lower(block) => core.lower().get(block, into, stream),
             _ if into.device().is_host() => {
                 let is_direct = core.is_direct(&core.state.lock());
-                self.chunks(into, is_direct).into_iter().try_for_each(|chunk| chunk())
+                files::run(self.chunks(into, is_direct))
             }
             _ => {
                 let staged = into.device().staging(into.len_bytes())?;

@@ -15,8 +15,8 @@ use crate::files;
 use crate::policy::{Access, Action, Id, Slot, Turn};
 
 const POISON: u8 = 0xdb;
-/// Clearing this much costs less than handing it to a thread.
-const MAX_INLINE_BYTES: usize = 64 << 10;
+/// Clearing this much, or copying it to or from the page cache, costs less than handing it to a thread.
+const MAX_INLINE_BYTES: usize = 128 << 10;
 
 fn in_arena(range: &Range<u64>) -> Range<usize> {
     range.start as usize..range.end as usize
@@ -127,6 +127,10 @@ impl Handle {
                     .fill(id, |stream, into| stream.copy(into, &from))
                     .map(|()| Some(len_bytes));
             }
+            // What we spilled is still in the page cache, unlike a checkpoint.
+            Home::Spilled(range) if len_bytes <= MAX_INLINE_BYTES && !core.is_direct(state) => {
+                return files::run(range.read(&into, false)).map(|()| Some(len_bytes));
+            }
             home if device.is_host() => {
                 let moved_bytes = if matches!(home, Home::Zeros) { 0 } else { len_bytes };
                 let chunks = home.chunks(&into, core.is_direct(state));
@@ -192,7 +196,12 @@ impl Handle {
             Ok(spill) => spill.take(from.len_bytes()),
             Err(error) => return state.end_store(id, Err(error.clone())),
         };
-        files::start(range.write(&from, core.is_direct(state)), move |result| {
+        let is_direct = core.is_direct(state);
+        let chunks = range.write(&from, is_direct);
+        if from.len_bytes() <= MAX_INLINE_BYTES && !is_direct {
+            return state.end_store(id, files::run(chunks).map(|()| Home::Spilled(range)));
+        }
+        files::start(chunks, move |result| {
             let home = result.map(|()| Home::Spilled(range));
             let _ = this.update(|state| state.end_store(id, home));
         });

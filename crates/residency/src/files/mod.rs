@@ -28,6 +28,11 @@ pub(crate) fn cut(memory: &Memory) -> impl Iterator<Item = (usize, Memory)> {
     })
 }
 
+/// Runs chunks on the calling thread.
+pub(crate) fn run(chunks: Vec<Chunk>) -> Result<()> {
+    chunks.into_iter().try_for_each(|chunk| chunk())
+}
+
 /// Runs chunks in the background, and then `done` with the first error. There must be some.
 pub(crate) fn start(chunks: Vec<Chunk>, done: impl FnOnce(Result<()>) + Send + 'static) {
     let shared = Arc::new(Lock::new((chunks.len(), Ok(()), Some(done))));
