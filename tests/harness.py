@@ -35,7 +35,7 @@ BULK = MIB // 8 if ON_RDMA else MIB
 """The unit of sizes that must take a while. An emulated NIC is hundreds of times slower."""
 PATIENCE_S = 30
 """How long anything that should happen may take on a busy machine."""
-PROMPT_S = 5
+PROMPT_S = 15 if ON_RDMA else 5
 """The bound on what should happen at once: far below an engine's default timeout."""
 
 

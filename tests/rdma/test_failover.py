@@ -35,6 +35,20 @@ def tc(command):
     subprocess.run(["tc", *command.split()], check=True)
 
 
+@pytest.fixture
+def ip_now():
+    """Runs one command of an `ip` that has started already, which can take longer than a transfer."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(["ip", "-oneline", "-batch", "-"], **pipes) as process:
+
+        def run(command):
+            print(command, "link show lo", sep="\n", file=process.stdin, flush=True)
+            assert "LOOPBACK" in process.stdout.readline()
+
+        run("link set lo up")
+        yield run
+
+
 def pool(data):
     return RDMA_POOL.place(data)
 
@@ -58,7 +72,7 @@ def owner(spawn):
 
 @each_verb
 @pytest.mark.parametrize("cut", ["eth0 down", "eth2 down", "cable0 nomaster"])
-def test_a_cut_link_leaves_its_chunks_to_another_nic_and_is_used_again(owner, verb, cut):
+def test_a_cut_link_leaves_its_chunks_to_another_nic_and_is_used_again(owner, verb, cut, ip_now):
     with tw.Engine(transports=WITH_TCP, nics=["rxe0", "rxe1"]) as engine:
         # Slow, so that the link still has chunks in flight when it is cut.
         tc("qdisc add dev eth0 root netem delay 20ms")
@@ -71,7 +85,7 @@ def test_a_cut_link_leaves_its_chunks_to_another_nic_and_is_used_again(owner, ve
 
         eventually(uses_the_first)
         transfer, is_right = start(engine, owner, verb)
-        ip(f"link set {cut}")
+        ip_now(f"link set {cut}")
         assert not transfer.done()
         transfer.wait(PATIENCE_S)
         assert is_right()
@@ -86,7 +100,7 @@ def test_a_cut_link_leaves_its_chunks_to_another_nic_and_is_used_again(owner, ve
 
 @each_verb
 @pytest.mark.parametrize("way", [RDMA_POOL, RDMA_STAGED], ids=["direct", "staged"])
-def test_with_every_link_cut_the_rest_goes_by_tcp_with_one_warning(spawn, child, verb, way):
+def test_with_every_link_cut_the_rest_goes_by_tcp_with_one_warning(spawn, child, verb, way, ip_now):
     owner = spawn().open_engine(way, transports=WITH_TCP, nics=["rxe2"])
     child.open_engine(way, transports=WITH_TCP, nics=["rxe0"])
     data = noise(LEN)
@@ -99,7 +113,7 @@ def test_with_every_link_cut_the_rest_goes_by_tcp_with_one_warning(spawn, child,
     before = sent_bytes(0) + sent_bytes(2)
     child(run)
     eventually(lambda: sent_bytes(0) + sent_bytes(2) > before + MIB)
-    ip("link set cable0 nomaster")
+    ip_now("link set cable0 nomaster")
     assert child(lambda: failure(here.transfer) or here.transfer.paths) == ["rdma", "tcp"]
     assert np.array_equal(child(lambda: here.local) if verb == "read" else owner.contents(), data)
     assert sum("tcp, not rdma" in warning for warning in child(warnings)) == 1
@@ -125,15 +139,13 @@ def test_a_write_that_was_held_up_in_the_network_never_lands_over_a_later_one(sp
     with tw.Engine(transports=WITH_TCP, nics=["rxe0"]) as engine:
         engine.write(handle, pool(filled(KIB, 1))).wait()
         tc("qdisc add dev eth0 root netem delay 4s")
-        try:
-            late = engine.write(handle, pool(filled(KIB, 2)))
-            late.wait(PATIENCE_S)
-            assert late.paths == ["rdma", "tcp"]
-            engine.write(handle, pool(filled(KIB, 3))).wait()
-            before = sent_bytes(0)
-            eventually(lambda: sent_bytes(0) > before + 2 * KIB)
-        finally:
-            tc("qdisc delete dev eth0 root")
+        late = engine.write(handle, pool(filled(KIB, 2)))
+        late.wait(PATIENCE_S)
+        assert late.paths == ["rdma", "tcp"]
+        engine.write(handle, pool(filled(KIB, 3))).wait()
+        before = sent_bytes(0)
+        eventually(lambda: sent_bytes(0) > before + 2 * KIB)
+        tc("qdisc delete dev eth0 root")
     assert (owner.contents() == 3).all()
 
 
@@ -156,15 +168,13 @@ def test_an_access_error_fails_one_transfer_and_not_those_behind_it(owner, verb)
             engine.write(one, pool(noise(KIB))).wait()
         # The request is on the wire before the grant closes, and arrives after.
         tc("qdisc add dev eth0 root netem delay 400ms")
-        try:
-            owner.start(lambda: (time.sleep(0.1), here.grant.close()))
-            handles = [handle] * 2 + [closed] + [handle] * 6
-            pairs = zip(handles, locals_, strict=True)
-            transfers = [getattr(engine, verb)(*pair) for pair in pairs]
-            owner.result()
-            errors = [*map(failure, transfers)]
-        finally:
-            tc("qdisc delete dev eth0 root")
+        owner.start(lambda: (time.sleep(0.1), here.grant.close()))
+        handles = [handle] * 2 + [closed] + [handle] * 6
+        pairs = zip(handles, locals_, strict=True)
+        transfers = [getattr(engine, verb)(*pair) for pair in pairs]
+        owner.result()
+        errors = [*map(failure, transfers)]
+        tc("qdisc delete dev eth0 root")
     assert isinstance(errors.pop(2), tw.AccessError)
     assert errors == [None] * 8
     assert all(np.array_equal(local, noise(KIB)) for local in locals_[3:])
