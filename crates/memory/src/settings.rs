@@ -34,10 +34,10 @@ pub struct Setting {
 }
 
 /// Whether new pool memory is put on huge pages.
-pub static HUGE_PAGES: Setting = Setting::new("huge_pages", Kind::Flag, || 1);
+pub(crate) static HUGE_PAGES: Setting = Setting::new("huge_pages", Kind::Flag, || 1);
 
 /// How long a wholly free slab is kept for reuse before it goes back to the system.
-pub static POOL_KEEP_MS: Setting =
+pub(crate) static POOL_KEEP_MS: Setting =
     Setting::new("pool_keep_ms", Kind::Number(0..=86_400_000), || 2_000);
 
 /// How many worker threads copy in the background.

@@ -47,7 +47,7 @@ thread_local! {
 }
 
 /// Whether [`spawn`] started the calling thread, which then serves others and must not wait long.
-pub fn is_runtime_thread() -> bool {
+pub(crate) fn is_runtime_thread() -> bool {
     IS_RUNTIME_THREAD.get()
 }
 

@@ -123,7 +123,7 @@ impl Policy {
     }
 
     /// Starts whatever can be done ahead of need.
-    pub fn look_ahead(&mut self) {
+    pub(crate) fn look_ahead(&mut self) {
         if self.is_stopped {
             return;
         }

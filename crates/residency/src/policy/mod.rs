@@ -316,7 +316,7 @@ impl Policy {
 
     /// Starts fetching all that is known of a block. Among a million, each line is a cache miss.
     #[inline]
-    pub fn fetch_ahead(&self, id: Id) {
+    pub(crate) fn fetch_ahead(&self, id: Id) {
         let entry = &self[id];
         std::hint::black_box((entry.len_bytes, entry.place, entry.pins, self.order.due(id)));
     }
@@ -345,7 +345,7 @@ impl Policy {
     }
 
     /// The ranges of the arena between pinned blocks.
-    pub fn unpinned_ranges(&self) -> Vec<Range<u64>> {
+    pub(crate) fn unpinned_ranges(&self) -> Vec<Range<u64>> {
         let (mut ranges, mut start, end) = (Vec::new(), 0, self.config.budget_bytes);
         for extent in self.space.within(0..end) {
             if extent.owner.is_some_and(|id| self[id].pins > 0) {
