@@ -326,6 +326,19 @@ fn a_rank_may_close_while_the_others_still_read_its_last_rows() {
 }
 
 #[test]
+fn a_rank_that_waited_long_to_meet_the_others_still_tells_their_paths() {
+    group(&[TCP; 3], PATIENT, |Rank { scope, exchange, .. }| {
+        let exchange = scope.copy().unwrap().exchange(exchange.geometry().clone()).unwrap();
+        // Rank 2 has said hello, and answers the others' only in its first call.
+        sleep(Duration::from_millis(if scope.rank() == 2 { 400 } else { 0 }));
+        let [x, ids, weights] =
+            Batch::new(0, 9, EXPERTS).upload(&mut Device::Cpu.stream().unwrap());
+        let routed = exchange.dispatch(&x, &ids, &weights).unwrap();
+        assert_eq!(routed.route.paths().iter().flatten().collect::<Vec<_>>(), [&Path::Tcp; 2]);
+    });
+}
+
+#[test]
 fn closing_a_scope_ends_another_threads_call() {
     group(&[Path::ALL; 2], PATIENT, |Rank { scope, exchange, barrier }| {
         if scope.rank() == 0 {

@@ -258,12 +258,17 @@ impl Group {
                 self.unsettled.push((rank, transfer));
                 return Err(cause);
             }
-            match transfer.wait() {
-                Ok(()) => self.paths[rank] = transfer.path(),
-                Err(cause) => self.fail_to_notify(rank, cause),
-            }
+            self.conclude(rank, &transfer);
         }
         self.check_unbroken()
+    }
+
+    /// Learns from a notification that is over how the rank is reached, or that it is not.
+    fn conclude(&mut self, rank: usize, transfer: &Transfer) {
+        match transfer.wait() {
+            Ok(()) => self.paths[rank] = transfer.path(),
+            Err(cause) => self.fail_to_notify(rank, cause),
+        }
     }
 
     /// Makes ready for memory to be freed that the posts of these rounds point to.

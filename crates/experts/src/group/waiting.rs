@@ -97,9 +97,7 @@ impl Group {
     /// Fails, naming every rank that is gone, if what is awaited will not come.
     fn look(&mut self, awaited: Awaited) -> Result<()> {
         let done: Vec<_> = self.unsettled.extract_if(.., |(_, it)| it.is_done()).collect();
-        for (rank, transfer) in done {
-            transfer.wait().unwrap_or_else(|cause| self.fail_to_notify(rank, cause));
-        }
+        done.iter().for_each(|(rank, transfer)| self.conclude(*rank, transfer));
         self.others().for_each(|rank| self.members[rank].look(&self.node.engine));
         // What a rank said before it went still counts.
         self.receive(Duration::ZERO)?;
