@@ -7,6 +7,7 @@ import time
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 import tensorweir as tw
 import weight_cases
@@ -128,6 +129,7 @@ def test_bad_input_is_refused_with_its_cause(trainer, worker):
         (lambda: publish(trainer, {"w": row}, dtype=torch.int8), "floating-point"),
         (lambda: publish(trainer, {"w": row}, version=-1), "version must not be negative"),
         (lambda: publish(trainer, {"w": row.to_sparse()}), "'w': a sparse"),
+        (lambda: publish(trainer, {"w": TwoTensor(row, row)}), "'w': a TwoTensor only wraps"),
         (lambda: publish(trainer, {"w": row.to("meta")}), '"w": .* device meta'),
         (lambda: publish(trainer, {"w": freed}, copy=True), "'w' has been freed"),
         (lambda: publish(trainer, {"w": Slice(row, (0, 0))}), "one index for each dimension"),

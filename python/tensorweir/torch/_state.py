@@ -82,6 +82,8 @@ def parts(state: State) -> Iterator[Part]:
 def _checked(name: str, tensor: torch.Tensor) -> torch.Tensor:
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise ValueError(f"{name!r}: a sparse, nested or quantized tensor has no plain memory")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"{name!r}: a {type(tensor).__name__} only wraps its values; unwrap it")
     return tensor
 
 
