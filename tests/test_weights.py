@@ -7,7 +7,6 @@ import time
 
 import pytest
 import torch
-from torch.testing._internal.two_tensor import TwoTensor
 
 import tensorweir as tw
 import weight_cases
@@ -28,6 +27,12 @@ def trainer():
 def worker():
     with tw.Engine() as engine:
         yield engine
+
+
+class Wrapper(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return NotImplemented
 
 
 class Halves:
@@ -116,7 +121,7 @@ def test_a_tie_on_one_side_only(trainer, worker):
     assert_same(target, {"a": tied, "b": tied})
     own = torch.zeros(3)
     pull(worker, manifest, {"unpublished alias": own, "a": own}).wait()
-    assert_same(own, tied)
+    assert torch.equal(own, tied)
 
 
 def test_bad_input_is_refused_with_its_cause(trainer, worker):
@@ -129,7 +134,10 @@ def test_bad_input_is_refused_with_its_cause(trainer, worker):
         (lambda: publish(trainer, {"w": row}, dtype=torch.int8), "floating-point"),
         (lambda: publish(trainer, {"w": row}, version=-1), "version must not be negative"),
         (lambda: publish(trainer, {"w": row.to_sparse()}), "'w': a sparse"),
-        (lambda: publish(trainer, {"w": TwoTensor(row, row)}), "'w': a TwoTensor only wraps"),
+        (
+            lambda: publish(trainer, {"w": Wrapper._make_wrapper_subclass(Wrapper, (8,))}),
+            "'w': a Wrapper only wraps",
+        ),
         (lambda: publish(trainer, {"w": row.to("meta")}), '"w": .* device meta'),
         (lambda: publish(trainer, {"w": freed}, copy=True), "'w' has been freed"),
         (lambda: publish(trainer, {"w": Slice(row, (0, 0))}), "one index for each dimension"),

@@ -30,7 +30,11 @@ def odd_state(device, seed=None):
 
 
 def assert_same(found, expected):
-    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)
+    """Of two dicts. torch.testing would take each process seconds to import."""
+    assert found.keys() == expected.keys()
+    for name, tensor in found.items():
+        assert tensor.dtype == expected[name].dtype, name
+        assert torch.equal(tensor.cpu(), expected[name].cpu()), name
 
 
 def step(state, seed):
@@ -74,4 +78,4 @@ def check_fused_slices(trainer, worker, device):
     }
     with tw.torch.publish(trainer, source) as published:
         tw.torch.pull(worker, [published.manifest], target).wait(PATIENCE_S)
-    assert_same([fused, again, columns], [qkv[:, 4:], qkv[:, 4:], out[:, 4:]])
+    assert all(map(torch.equal, [fused, again, columns], [qkv[:, 4:], qkv[:, 4:], out[:, 4:]]))
