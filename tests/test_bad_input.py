@@ -93,6 +93,19 @@ def test_overlap_is_found_across_handles_and_between_source_and_destination(engi
     assert tensor.tolist() == [4, 5, 6, 7] * 2
 
 
+def test_overlap_is_found_inside_a_region_on_either_side(engine, owner):
+    def views(tensor):
+        return [tensor[8:16], tensor[:0], tensor[1:9]]
+
+    shared = owner(lambda: here.engine.register(views(filled(16)), writable=True).handle)
+    apart = [filled(8), filled(0), filled(8)]
+    with pytest.raises(ValueError, match="destinations overlap: remote tensor"):
+        engine.write(shared, engine.register(apart))
+    with pytest.raises(ValueError, match="destinations overlap: local tensor"):
+        engine.read(shared, engine.register(views(filled(16)), writable=True))
+    engine.read(shared, engine.register(apart, writable=True)).wait()
+
+
 def test_a_wrong_size_dtype_or_layout_is_refused(engine, handle, local):
     for wrong, error, message in [
         (local[:255], ValueError, "size .*1024 bytes.*1020 bytes"),

@@ -62,16 +62,19 @@ impl Memory {
     }
 
     /// The first byte's address.
+    #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         self.address as *mut u8
     }
 
     /// The length.
+    #[inline]
     pub fn len_bytes(&self) -> usize {
         self.len_bytes
     }
 
     /// Whether it may be a destination.
+    #[inline]
     pub fn is_writable(&self) -> bool {
         self.writable
     }

@@ -5,7 +5,7 @@
 //! derived from the list's, and does not lead back to it.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 use tensorweir_memory::{Bytes, Error, Result};
@@ -29,6 +29,7 @@ pub(crate) struct Layout {
     pub(crate) lens: Vec<usize>,
     is_list: bool,
     digest: [u8; 32],
+    is_apart: OnceLock<bool>,
 }
 
 impl Layout {
@@ -40,7 +41,18 @@ impl Layout {
         let lens = forms.iter().map(Form::len_bytes).collect::<Result<_>>()?;
         let encoded = encode(&(&forms, &positions, is_list), Vec::new());
         limits::check(encoded.len(), MAX_HANDLE_BYTES / 2, "bytes of shapes and dtypes")?;
-        Ok(Self { forms, positions, lens, is_list, digest: blake3::hash(&encoded).into() })
+        let (digest, is_apart) = (blake3::hash(&encoded).into(), OnceLock::new());
+        Ok(Self { forms, positions, lens, is_list, digest, is_apart })
+    }
+
+    /// Whether no two of the tensors share a byte.
+    pub(crate) fn is_apart(&self) -> bool {
+        *self.is_apart.get_or_init(|| {
+            let all = self.positions.iter().zip(&self.lens).filter(|(_, len)| **len > 0);
+            let mut ranges: Vec<_> = all.map(|(&at, &len)| (at, len as u64)).collect();
+            ranges.sort_unstable();
+            ranges.windows(2).all(|two| two[0].0.saturating_add(two[0].1) <= two[1].0)
+        })
     }
 
     pub(crate) fn of(tensors: &Tensors) -> Result<Self> {

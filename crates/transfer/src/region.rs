@@ -51,7 +51,7 @@ struct State {
 pub(crate) struct Registration {
     id: u64,
     options: RegionOptions,
-    layout: Arc<Layout>,
+    pub(crate) layout: Arc<Layout>,
     devices: Vec<Device>,
     pub(crate) on_nics: Arc<Registrations>,
     registry: Arc<Registry>,

@@ -96,10 +96,11 @@ impl Segment {
             selection.check_fits(Side::Local, tensor, memory.len_bytes())?;
             if let Selection::Whole = selection {
                 let (remote, own) = (&layout.forms[tensor], &local.forms[tensor]);
-                let plain = remote.dtype == DType::U8 || own.dtype == DType::U8;
-                let (own_len, same_dtype) = (memory.len_bytes(), remote.dtype == own.dtype);
-                if remote_len != own_len || !(plain || same_dtype) {
-                    let what = if plain || same_dtype { "size" } else { "dtype" };
+                let dtypes = [&remote.dtype, &own.dtype];
+                let dtypes_fit = dtypes[0] == dtypes[1] || dtypes.contains(&&DType::U8);
+                let own_len = memory.len_bytes();
+                if remote_len != own_len || !dtypes_fit {
+                    let what = if dtypes_fit { "size" } else { "dtype" };
                     return Err(Error::invalid(format_args!(
                         "the {what} of tensor {tensor} differs: the remote one is {remote} \
                          ({remote_len} bytes) and the local one {own} ({own_len} bytes)"

@@ -10,16 +10,23 @@ use super::window::with_ranges;
 use super::{Pattern, Segment, Selection, Side};
 use crate::access::is_closed_here;
 use crate::identity::Space;
+use crate::tensor::Source;
 
 pub(super) fn check(segments: &[Segment]) -> Result<()> {
     segments.iter().try_for_each(check_selection)?;
     match segments {
-        [only]
-            if only.local.memories.len() == 1 && only.handle.origin().space != Space::own().id =>
-        {
-            Ok(())
-        }
+        [only] if only.handle.origin().space != Space::own().id && is_known_apart(only) => Ok(()),
         _ => check_tensors(segments),
+    }
+}
+
+/// Whether the destination's tensors are apart, as far as that needs no sorting.
+fn is_known_apart(segment: &Segment) -> bool {
+    match (segment.destination(), &segment.local.source) {
+        _ if segment.local.memories.len() == 1 => true,
+        (Side::Remote, _) => segment.handle.layout().is_apart(),
+        (Side::Local, Source::Region(region)) => region.layout.is_apart(),
+        (Side::Local, _) => false,
     }
 }
 
