@@ -13,10 +13,13 @@ use rustix::thread::futex;
 /// How long a thread spins without progress before it sleeps.
 pub const SPIN: Duration = Duration::from_micros(50);
 const YIELD_AFTER: Duration = Duration::from_micros(5);
+/// A yield that takes longer has let another thread run.
+const LONE_YIELD: Duration = Duration::from_micros(2);
 const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 
 thread_local! {
     static INTERRUPTED: Cell<Option<fn() -> bool>> = const { Cell::new(None) };
+    static SHARES_CORE: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Runs `body`, whose waits on this thread give up when `interrupted` returns true. It is asked
@@ -86,9 +89,15 @@ pub enum Step {
     Idle,
 }
 
-/// Pauses between two attempts of a spin that has been `idle` for so long.
+/// Pauses between two attempts of a spin that has been `idle` for so long. A thread that shares
+/// its core yields at once, since it may be waiting for the very thread that it keeps from running.
 pub fn relax(idle: Duration) {
-    if idle < YIELD_AFTER { std::hint::spin_loop() } else { std::thread::yield_now() }
+    if idle < YIELD_AFTER && !SHARES_CORE.get() {
+        return std::hint::spin_loop();
+    }
+    let start = Instant::now();
+    std::thread::yield_now();
+    SHARES_CORE.set(start.elapsed() > LONE_YIELD);
 }
 
 /// Repeats `step` until it is done (true) or has been idle for [`SPIN`] (false).
