@@ -66,12 +66,12 @@ def mixed(count: int, least: int, most: int) -> Callable[[np.random.Generator], 
 WORKS = {
     work.name: work
     for work in (
-        Work("1 byte", "tensors", equal(1, 1), repeats=500),
-        Work("70,001 bytes", "tensors", equal(1, 70_001), repeats=200),
-        Work("700,001 bytes", "tensors", equal(1, 700_001), repeats=50),
-        Work("3,000,017 bytes", "tensors", equal(1, 3_000_017), repeats=20),
+        Work("1 byte", "tensors", equal(1, 1), repeats=3000),
+        Work("70,001 bytes", "tensors", equal(1, 70_001), repeats=1000),
+        Work("700,001 bytes", "tensors", equal(1, 700_001), repeats=200),
+        Work("3,000,017 bytes", "tensors", equal(1, 3_000_017), repeats=50),
         Work("4.3 GB", "tensors", equal(1, 4_300_000_003)),
-        Work("37 blocks of 1,000 bytes", "blocks", equal(37, 1000), repeats=200),
+        Work("37 blocks of 1,000 bytes", "blocks", equal(37, 1000), repeats=1000),
         Work("100,003 blocks of 1,000 bytes", "blocks", equal(100_003, 1000)),
         Work(
             "1,000,030 blocks of 1,000 bytes",

@@ -6,10 +6,10 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tensorweir_memory::fork::ForkGuard;
-use tensorweir_memory::wait::{Deadline, GaveUp, SPIN};
+use tensorweir_memory::wait::{Deadline, GaveUp};
 use tensorweir_memory::{Error, ErrorKind, Result};
 
 use crate::engine::{forked, interrupted};
@@ -146,9 +146,8 @@ impl Future for &Transfer {
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
         let flight = self.flight()?;
-        // A small transfer is usually over sooner than two threads can be woken to tell us so.
-        if !self.is_done() && flight.is_small() && !self.polled.swap(true, Relaxed) {
-            flight.help(Some(Instant::now() + SPIN));
+        if !self.is_done() && !self.polled.swap(true, Relaxed) {
+            flight.help_before_awaiting();
         }
         flight.completion.wake_when_fired(context.waker());
         let Some(outcome) = flight.outcome() else { return Poll::Pending };

@@ -28,6 +28,8 @@ const SMALL_BYTES: u64 = 256 << 10;
 const SMALL_SPANS: usize = 1024;
 const TINY_BYTES: u64 = 32 << 10;
 const TINY_TIME: Duration = Duration::from_micros(5);
+const BRIEF_BYTES: u64 = 4 << 20;
+const BRIEF_TIME: Duration = Duration::from_micros(250);
 
 /// A way for chunks to travel.
 pub(crate) trait Transport: Send + Sync {
@@ -42,6 +44,9 @@ pub(crate) trait Transport: Send + Sync {
 
     /// Ends `attend`.
     fn leave(&self) {}
+
+    /// Says that no thread will come to `help`, so that a worker may have the core that was left.
+    fn replace_waiter(self: Arc<Self>) {}
 }
 
 /// A peer that can be notified.
@@ -241,6 +246,16 @@ impl Flight {
         if is_tiny && !self.completion.has_fired() && self.paths().eq([Path::Shm]) {
             self.help(Some(Instant::now() + TINY_TIME));
         }
+    }
+
+    /// Helps briefly if the flight may be over sooner than two threads can be woken to say so, and
+    /// then leaves the caller's core to the workers.
+    pub(crate) fn help_before_awaiting(&self) {
+        if self.len_bytes <= BRIEF_BYTES {
+            self.help(Some(Instant::now() + BRIEF_TIME));
+        }
+        let crew = self.crew.lock().transports.clone();
+        crew.into_iter().for_each(Transport::replace_waiter);
     }
 
     fn has_news(&self, crew_size: usize) -> bool {

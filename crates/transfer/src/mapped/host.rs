@@ -128,4 +128,13 @@ impl Transport for ByHost {
     fn help(&self) -> bool {
         self.carry_next(false)
     }
+
+    fn replace_waiter(self: Arc<Self>) {
+        let mut queue = self.queue.lock();
+        if !queue.legs.is_empty() && queue.workers == workers::helpers() {
+            queue.workers += 1;
+            drop(queue);
+            workers::post(self);
+        }
+    }
 }
