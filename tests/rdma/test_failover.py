@@ -37,7 +37,7 @@ def tc(command):
 
 @pytest.fixture
 def ip_now():
-    """Runs one command of an `ip` that has started already, which can take longer than a transfer."""
+    """Runs commands in an `ip` that has started already. Starting one can outlast a transfer."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(["ip", "-oneline", "-batch", "-"], **pipes) as process:
 
