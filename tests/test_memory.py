@@ -157,8 +157,9 @@ def test_memory_that_stays_free_goes_back_to_the_system(child):
     child(lambda: tw.configure(pool_keep_ms=50))
     assert child(lambda: tw.empty(64 * MIB, "uint8").nbytes) == 64 * MIB
     eventually(lambda: child(lambda: ledger("pool_bytes").used == 0))
-    assert child(status_bytes, "RssShmem") == 0
-    assert child(footprint)["shared mappings"] == 0
+    # What stays is the few pages that `tensorweir top` reads.
+    assert child(status_bytes, "RssShmem") <= 4 * resource.getpagesize()
+    assert child(footprint)["shared mappings"] == 1
 
 
 def test_a_pool_that_has_had_to_grow_back_outlasts_that_pause(child):

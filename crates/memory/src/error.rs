@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 /// The result of any fallible call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -96,8 +96,18 @@ impl Display for Error {
 
 impl std::error::Error for Error {}
 
+static DIVERTED: OnceLock<fn(String)> = OnceLock::new();
+
+/// Sends every later warning to `sink`. It is for the command, which owns its process.
+pub fn divert_warnings(sink: fn(String)) {
+    let _ = DIVERTED.set(sink);
+}
+
 /// Warns through `tracing`, or on standard error in a program that has no subscriber.
 pub fn warn(message: impl Display) {
+    if let Some(sink) = DIVERTED.get() {
+        return sink(message.to_string());
+    }
     if tracing::dispatcher::get_default(|current| current.is::<tracing::subscriber::NoSubscriber>())
     {
         use io::Write;

@@ -156,6 +156,17 @@ impl Memory {
         unsafe { self.expect_inside(0, self.len_bytes, true).write_bytes(byte, self.len_bytes) };
     }
 
+    /// Locks its pages and unlocks them again, to learn whether the system allows that much.
+    #[doc(hidden)]
+    pub fn try_locking(&self) -> std::io::Result<()> {
+        let start = self.expect_inside(0, self.len_bytes, false).cast();
+        // SAFETY: the range is this memory, and neither call changes its bytes.
+        unsafe {
+            rustix::mm::mlock(start, self.len_bytes)?;
+            Ok(rustix::mm::munlock(start, self.len_bytes)?)
+        }
+    }
+
     /// A copy of all of it.
     pub fn to_vec(&self) -> Vec<u8> {
         let mut bytes = vec![0; self.len_bytes];

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::ledger::Resource;
-use crate::{Error, Result, parse_size, system};
+use crate::{Error, Result, parse_size, status, system};
 
 const UNSET: u64 = u64::MAX;
 
@@ -176,6 +176,9 @@ impl Setting {
 
     pub(crate) fn store(&self, value: u64) {
         self.value.store(value.min(NO_LIMIT), Relaxed);
+        if matches!(self.kind, Kind::Limit) {
+            status::update_limits();
+        }
     }
 
     pub(crate) fn variable(&self) -> String {
@@ -238,4 +241,14 @@ pub fn configure<'a>(changes: impl IntoIterator<Item = (&'a str, &'a str)>) -> R
 /// Reads every setting, so that a malformed variable fails a user's call and not a background thread.
 pub fn check() -> Result<()> {
     table().try_for_each(|setting| setting.get().map(drop))
+}
+
+/// Every setting's variable, with what is wrong with it. A wrong one then has its default, so that a
+/// diagnosis can go on.
+pub fn forgive() -> Vec<(String, Option<Error>)> {
+    let forgive = |setting: &Setting| {
+        let wrong = setting.get().err().inspect(|_| setting.store((setting.default)()));
+        (setting.variable(), wrong)
+    };
+    table().map(forgive).collect()
 }

@@ -55,6 +55,11 @@ impl Device {
         }
     }
 
+    /// The GPUs that this process sees, or why it sees none. This starts their driver.
+    pub fn gpus() -> Result<Vec<Self>> {
+        Ok((0..cuda::visible()?).map(Self::Cuda).collect())
+    }
+
     /// Whether this is the host.
     #[inline]
     pub fn is_host(self) -> bool {

@@ -5,11 +5,12 @@
 //! a process publishes a claim first and reads the others' then, so of two that race for the last of
 //! something, at least one is refused.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::Resource;
 use crate::fork::Descriptor;
@@ -33,10 +34,13 @@ pub(super) struct Record {
     name: String,
 }
 
+fn folder_path() -> PathBuf {
+    format!("/dev/shm/tensorweir-{}", rustix::process::geteuid().as_raw()).into()
+}
+
 /// This user's folder, which nobody else may have made or may enter.
 fn folder() -> io::Result<PathBuf> {
-    let user = rustix::process::geteuid().as_raw();
-    let path = PathBuf::from(format!("/dev/shm/tensorweir-{user}"));
+    let (path, user) = (folder_path(), rustix::process::geteuid().as_raw());
     let made = DirBuilder::new().mode(0o700).create(&path);
     let found = fs::symlink_metadata(&path).map_err(|cause| made.err().unwrap_or(cause))?;
     if !found.is_dir() || found.uid() != user || found.mode() & 0o077 != 0 {
@@ -48,6 +52,15 @@ fn folder() -> io::Result<PathBuf> {
 fn prefix(resource: Resource, device: &str) -> String {
     let device: String = device.bytes().map(|byte| format!("{byte:02x}")).collect();
     format!("{}.{device}.", resource.name())
+}
+
+/// The account that a file's name stands for.
+fn account_of(name: &str) -> Option<(Resource, String)> {
+    let mut parts = name.split('.');
+    let (resource, digits) = (parts.next()?.parse().ok()?, parts.next()?);
+    let byte = |at| u8::from_str_radix(digits.get(at..at + 2)?, 16).ok();
+    let device = (0..digits.len()).step_by(2).map(byte).collect::<Option<_>>()?;
+    Some((resource, String::from_utf8(device).ok()?))
 }
 
 impl Record {
@@ -92,19 +105,58 @@ pub(super) fn others(
         if !entry.file_name().to_str().is_some_and(is_other) {
             continue;
         }
-        let file = match File::open(entry.path()) {
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => continue,
-            opened => opened?,
-        };
-        if file.try_lock_shared().is_ok() {
-            let _ = fs::remove_file(entry.path());
-            continue;
-        }
-        let mut record = Vec::with_capacity(RECORD_BYTES);
-        file.take(RECORD_BYTES as u64).read_to_end(&mut record)?;
-        shares.extend(parse(&record));
+        shares.extend(read(&entry.path())?);
     }
     Ok(shares)
+}
+
+/// The share in a file, unless its process has died. The file is then removed.
+fn read(path: &Path) -> io::Result<Option<Share>> {
+    let file = match File::open(path) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
+        opened => opened?,
+    };
+    if file.try_lock_shared().is_ok() {
+        let _ = fs::remove_file(path);
+        return Ok(None);
+    }
+    let mut record = Vec::with_capacity(RECORD_BYTES);
+    file.take(RECORD_BYTES as u64).read_to_end(&mut record)?;
+    Ok(parse(&record))
+}
+
+/// What some processes hold of one resource on one NIC.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HostTotal {
+    /// Their sum.
+    pub used: u64,
+    /// How many they are.
+    pub processes: usize,
+}
+
+/// The totals that claims on NICs are checked against. The files of the dead are removed.
+pub fn host_totals() -> io::Result<BTreeMap<(Resource, String), HostTotal>> {
+    let mut totals = BTreeMap::<_, HostTotal>::new();
+    if !folder_path().exists() {
+        return Ok(totals);
+    }
+    for entry in fs::read_dir(folder()?)? {
+        let entry = entry?;
+        if let Some(account) = entry.file_name().to_str().and_then(account_of)
+            && let Some(share) = read(&entry.path())?
+        {
+            let total = totals.entry(account).or_default();
+            total.used = total.used.saturating_add(share.used);
+            total.processes += 1;
+        }
+    }
+    Ok(totals)
+}
+
+/// Tries what it takes to count a NIC across processes, and returns the folder for it.
+pub fn check_sharing() -> io::Result<PathBuf> {
+    let record = Record::new(Resource::NicEntries, "")?;
+    record.publish(0, &[]).map(|()| record.folder.clone())
 }
 
 /// The names may be torn by a write, and only ever explain a refusal.

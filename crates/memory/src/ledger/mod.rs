@@ -5,14 +5,19 @@
 //! the rest. What is on a NIC is counted across the processes that share it.
 
 mod host;
+mod mirror;
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Write};
 use std::str::FromStr;
 use std::sync::Arc;
 
+pub use host::{HostTotal, check_sharing, host_totals};
+use mirror::Mirror;
+
 use crate::fork::{Epoch, PerProcess};
 use crate::settings::{NO_LIMIT, Setting};
+use crate::status::Row;
 use crate::{Bytes, Count, Error, ErrorKind, Lock, Result, warn_once};
 
 macro_rules! resources {
@@ -68,7 +73,8 @@ impl Resource {
         }
     }
 
-    fn is_on_nic(self) -> bool {
+    /// Whether a user's processes count it together, against one limit for each NIC.
+    pub fn is_on_nic(self) -> bool {
         matches!(
             self,
             Self::NicEntries | Self::MemoryRegions | Self::QueuePairs | Self::CompletionQueues
@@ -76,7 +82,7 @@ impl Resource {
     }
 
     /// The user's.
-    fn limit(self) -> Result<Option<u64>> {
+    pub(crate) fn limit(self) -> Result<Option<u64>> {
         Ok(Some(self.limit_setting().get()?).filter(|&limit| limit != NO_LIMIT))
     }
 }
@@ -102,7 +108,10 @@ pub fn set_limit(resource: Resource, limit: Option<u64>) {
 
 /// Records what a device, or the system, allows. It is in force while the user has set no limit.
 pub fn set_device_limit(resource: Resource, device: &str, limit: Option<u64>) {
-    account(resource, device).lock().device_limit = limit;
+    let account = account(resource, device);
+    let mut balance = account.lock();
+    balance.device_limit = limit;
+    balance.show_totals();
 }
 
 #[derive(Debug, Default)]
@@ -110,7 +119,11 @@ struct Balance {
     used: u64,
     /// The most before the last release; `used` may be more.
     peak: u64,
-    holders: BTreeMap<Arc<str>, u64>,
+    /// What each holds, and its row on the board if there was room.
+    holders: BTreeMap<Arc<str>, (u64, Option<Row>)>,
+    /// What those without a row hold.
+    unlisted: u64,
+    mirror: Mirror,
     device_limit: Option<u64>,
     /// Present while other processes must see some use.
     record: Option<host::Record>,
@@ -119,17 +132,33 @@ struct Balance {
 impl Balance {
     fn credit(&mut self, holder: &Arc<str>, amount: u64) {
         if amount > 0 {
-            *self.holders.entry(holder.clone()).or_default() += amount;
+            let entry = self.holders.entry(holder.clone());
+            let (held, row) = entry.or_insert_with(|| (0, self.mirror.list(holder)));
+            *held += amount;
+            match *row {
+                Some(row) => self.mirror.show_held(row, *held),
+                None => self.unlisted += amount,
+            }
         }
+        self.show_totals();
     }
 
     fn debit(&mut self, holder: &str, amount: u64) {
-        if let Some(held) = self.holders.get_mut(holder) {
+        if let Some((held, row)) = self.holders.get_mut(holder) {
             *held -= amount;
+            match *row {
+                Some(row) => self.mirror.show_held(row, *held),
+                None => self.unlisted -= amount,
+            }
             if *held == 0 {
                 self.holders.remove(holder);
             }
         }
+        self.show_totals();
+    }
+
+    fn show_totals(&self) {
+        self.mirror.show_totals(self.used, self.peak, self.device_limit, self.unlisted);
     }
 
     /// Tells the other processes what this one holds, or is about to.
@@ -168,11 +197,14 @@ impl Balance {
     }
 
     fn largest_first(&self) -> Vec<(String, u64)> {
-        let mut holders: Vec<_> =
-            self.holders.iter().map(|(name, &held)| (name.to_string(), held)).collect();
-        holders.sort_by_key(|&(_, held)| std::cmp::Reverse(held));
-        holders
+        largest_first(self.holders.iter().map(|(name, &(held, _))| (name.to_string(), held)))
     }
+}
+
+fn largest_first(holders: impl Iterator<Item = (String, u64)>) -> Vec<(String, u64)> {
+    let mut holders: Vec<_> = holders.collect();
+    holders.sort_by_key(|&(_, held)| std::cmp::Reverse(held));
+    holders
 }
 
 type Account = Arc<Lock<Balance>>;
@@ -183,7 +215,12 @@ fn accounts() -> &'static Lock<BTreeMap<(Resource, String), Account>> {
 }
 
 fn account(resource: Resource, device: &str) -> Account {
-    accounts().lock().entry((resource, device.to_owned())).or_default().clone()
+    let open = || Balance { mirror: Mirror::new(resource, device), ..Balance::default() };
+    let mut accounts = accounts().lock();
+    accounts
+        .entry((resource, device.to_owned()))
+        .or_insert_with(|| Lock::new(open()).into())
+        .clone()
 }
 
 /// How much of a resource is held on a device and by whom, for the error of a driver that gave no
@@ -313,6 +350,27 @@ pub struct UsageRow {
     pub holders: Vec<(String, u64)>,
 }
 
+impl UsageRow {
+    fn new(resource: Resource, device: String, used: u64, peak: u64, limit: Option<u64>) -> Self {
+        Self { resource, device, used, peak: peak.max(used), limit, holders: Vec::new() }
+    }
+
+    fn unclaimed(resource: Resource, limit: Option<u64>) -> Self {
+        Self::new(resource, "any".into(), 0, 0, limit)
+    }
+
+    /// The three largest holders, quoted and escaped, and how many more there are.
+    pub fn largest_holders(&self) -> String {
+        let describe =
+            |(name, held): &(String, u64)| format!("{name:?} {}", self.resource.format(*held));
+        let mut holders: Vec<_> = self.holders.iter().take(3).map(describe).collect();
+        if self.holders.len() > 3 {
+            holders.push(format!("{} more", self.holders.len() - 3));
+        }
+        holders.join(", ")
+    }
+}
+
 /// The whole ledger. Prints as a table.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Usage {
@@ -326,19 +384,16 @@ pub fn usage() -> Result<Usage> {
     let mut rows = Vec::new();
     for &resource in Resource::ALL {
         let limit = resource.limit()?;
-        let row = |device: &str, balance: &Balance| UsageRow {
-            resource,
-            device: device.to_owned(),
-            used: balance.used,
-            peak: balance.peak.max(balance.used),
-            limit: limit.or(balance.device_limit),
-            holders: balance.largest_first(),
+        let row = |device: &str, balance: &Balance| {
+            let limit = limit.or(balance.device_limit);
+            let totals = UsageRow::new(resource, device.into(), balance.used, balance.peak, limit);
+            UsageRow { holders: balance.largest_first(), ..totals }
         };
         let before = rows.len();
         let own = accounts.iter().filter(|((counted, _), _)| *counted == resource);
         rows.extend(own.map(|((_, device), account)| row(device, &account.lock())));
         if rows.len() == before {
-            rows.push(row("any", &Balance::default()));
+            rows.push(UsageRow::unclaimed(resource, limit));
         }
     }
     Ok(Usage { rows })
@@ -360,15 +415,9 @@ fn table_line(f: &mut fmt::Formatter<'_>, cells: [&str; 6]) -> fmt::Result {
 impl Display for UsageRow {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let show = |amount| self.resource.format(amount);
-        let largest = self.holders.iter().take(3);
-        let mut holders: Vec<_> =
-            largest.map(|(name, held)| format!("{name:?} {}", show(*held))).collect();
-        if self.holders.len() > 3 {
-            holders.push(format!("{} more", self.holders.len() - 3));
-        }
         let (used, peak) = (show(self.used), show(self.peak));
         let limit = self.limit.map_or("-".to_owned(), show);
-        let holders = holders.join(", ");
+        let holders = self.largest_holders();
         table_line(f, [self.resource.name(), &self.device, &used, &peak, &limit, &holders])
     }
 }

@@ -46,6 +46,13 @@ fn count() -> Result<u32> {
     Ok(count as u32)
 }
 
+/// How many GPUs this process sees. This starts the driver.
+pub(super) fn visible() -> Result<u32> {
+    driver::start()?;
+    let _scope = Scope::enter(None)?;
+    Ok(count()?.min(MAX_GPUS as u32))
+}
+
 fn identify(ordinal: u32) -> Result<(CUdevice, [u8; 16])> {
     let (mut device, mut uuid) = (0, CUuuid { bytes: [0; 16] });
     // SAFETY: the pointers are to locals.
@@ -91,9 +98,7 @@ impl Gpu {
     }
 
     fn new(ordinal: u32) -> Result<Self> {
-        driver::start()?;
-        let _scope = Scope::enter(None)?;
-        let count = count()?.min(MAX_GPUS as u32);
+        let (count, _scope) = (visible()?, Scope::enter(None)?);
         if ordinal >= count {
             return Err(Error::new(
                 ErrorKind::Device,
