@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tensorweir_memory::fork::ForkGuard;
+use tensorweir_memory::status::Board;
 use tensorweir_memory::wait::Step;
 use tensorweir_memory::{Device, Error, ErrorKind, Event, Result, device, settings, warn, workers};
 
@@ -183,6 +184,8 @@ impl Engine {
             Arc::new(Origin { engine, pid, space, host, shm, rdma: nics.may_exist, addresses });
         let reactor = Reactor::get()?;
         workers::start()?;
+        // From here on `tensorweir top` lists this process.
+        Board::own();
         let core = Arc::new(Core {
             origin: origin.clone(),
             registry: Arc::new(Registry::new(

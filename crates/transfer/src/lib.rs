@@ -7,6 +7,7 @@
 //! ```
 
 mod access;
+mod counters;
 mod engine;
 mod flight;
 mod handle;
@@ -27,6 +28,7 @@ mod tasks;
 mod tensor;
 mod transfer;
 
+pub use counters::{CounterRow, Counters, Role, counters};
 pub use engine::{Channel, Engine, EngineOptions, Target};
 pub use handle::Handle;
 pub use identity::Peer;
@@ -39,6 +41,8 @@ pub use plan::{Blocks, Op, Selection, Spans};
 #[cfg(feature = "overhead")]
 #[doc(hidden)]
 pub use rdma::overhead;
+#[doc(hidden)]
+pub use rdma::{PortFacts, TIGHT_LOCK_BYTES, lock_limit, survey_ports};
 pub use region::{Grant, Region, RegionOptions};
 pub use tensor::{DType, Tensor, Tensors};
 pub use transfer::{Path, Transfer};

@@ -19,8 +19,9 @@ use tensorweir_memory::{
     Completion, Count, Error, ErrorKind, Lock, Result, SpanList, Stores, warn,
 };
 
+use crate::counters::{Role, Tally};
 use crate::limits::MAX_IN_FLIGHT;
-use crate::plan::{Bound, Cursor, Extent, MAX_CHUNK_SPANS, Plan, Segment, Side, Window};
+use crate::plan::{Bound, Cursor, Direction, Extent, MAX_CHUNK_SPANS, Plan, Segment, Side, Window};
 use crate::staging::Stage;
 use crate::{Handle, Path};
 
@@ -274,6 +275,17 @@ impl Flight {
         Ok(())
     }
 
+    /// Counts how it ended, under the path that its caller is told.
+    fn count(&self) {
+        let tally = match self.completion.error().map(Error::kind) {
+            None if self.len_bytes == 0 => return,
+            None => Tally::Transfers,
+            Some(ErrorKind::Cancelled) => Tally::Cancelled,
+            Some(_) => Tally::Errors,
+        };
+        tally.add(Role::Caller, self.paths().last(), 1);
+    }
+
     /// Runs when nothing has a hold: sends the notification if it is due, and otherwise ends.
     fn quiet(self: &Arc<Self>) {
         let mut crew = self.crew.lock();
@@ -286,6 +298,7 @@ impl Flight {
             }
             return sending.finish(Ok(()));
         }
+        self.count();
         self.completion.fire(|| self.load.remove(self.legs.len().max(1)));
         let _transports = std::mem::take(&mut self.crew.lock().transports);
         self.forget();
@@ -433,6 +446,14 @@ impl Chunk {
 
     pub(crate) fn stores(&self) -> Stores {
         Stores::for_transfer(self.hold.flight.len_bytes)
+    }
+
+    /// Counts its bytes, if they have arrived by `path`.
+    pub(crate) fn count(&self, path: Path, result: &Result<()>) {
+        if result.is_ok() {
+            let tally = Tally::bytes(self.segment.direction == Direction::Write);
+            tally.add(Role::Caller, path, self.window.len_bytes as u64);
+        }
     }
 
     /// Says that the chunk is done, or has failed and will not touch local memory again.

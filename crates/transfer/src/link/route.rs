@@ -78,6 +78,7 @@ impl Link {
                         leg.flight.record_path(path);
                         return self.by_device.start(
                             leg,
+                            path,
                             (device, is_own),
                             remote,
                             mapping.gate.clone(),

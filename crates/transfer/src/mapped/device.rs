@@ -14,6 +14,7 @@ use tensorweir_memory::wait::{self, Step};
 use tensorweir_memory::{Device, Error, Event, Lock, Memory, Result, Stream};
 
 use super::verdict;
+use crate::Path;
 use crate::flight::{Chunk, Flight, Leg, Transport};
 use crate::link::{Gate, Link, Pass};
 use crate::plan::{Bound, Direction, Extent, Pattern, Side};
@@ -28,6 +29,7 @@ const FULL: usize = 32;
 /// A leg, with what it takes to copy it.
 struct Passage {
     leg: Leg,
+    path: Path,
     device: Device,
     lane: Lane,
     bound: Bound,
@@ -37,6 +39,7 @@ struct Passage {
 
 struct Flying {
     chunk: Chunk,
+    path: Path,
     gate: Gate,
     pass: Option<Pass>,
     /// Whether the gate was open at the start, or why the copy did not start whole.
@@ -70,6 +73,7 @@ impl ByDevice {
     pub(crate) fn start(
         self: &Arc<Self>,
         leg: Leg,
+        path: Path,
         (device, is_own): (Device, bool),
         remote: Arc<[Memory]>,
         gate: Gate,
@@ -89,7 +93,15 @@ impl ByDevice {
             drop(queue);
             return leg.fail(&error);
         }
-        queue.passages.push_back(Arc::new(Passage { leg, device, lane, bound, remote, gate }));
+        queue.passages.push_back(Arc::new(Passage {
+            leg,
+            path,
+            device,
+            lane,
+            bound,
+            remote,
+            gate,
+        }));
         drop(queue);
         self.start_next();
         if !std::mem::replace(&mut self.queue.lock().is_watched, true) {
@@ -137,7 +149,7 @@ impl ByDevice {
         let Some(outcome) = queue.flying.front().and_then(|flying| flying.event.poll()) else {
             return false;
         };
-        let Flying { chunk, gate, pass, started, weight, .. } =
+        let Flying { chunk, path, gate, pass, started, weight, .. } =
             queue.flying.pop_front().expect("it was just polled");
         queue.weight -= weight;
         drop(queue);
@@ -145,7 +157,9 @@ impl ByDevice {
         drop(pass);
         let was_open = !matches!(started, Ok(false)) && stayed_open;
         let result = verdict(&self.link, &gate, &chunk.segment.handle, was_open);
-        chunk.finish(result.and(started).and(outcome));
+        let result = result.and(started).and(outcome);
+        chunk.count(path, &result);
+        chunk.finish(result);
         true
     }
 
@@ -178,7 +192,7 @@ impl Passage {
                 copied.map(|()| true)
             });
         }
-        Flying { chunk, gate: self.gate.clone(), pass, started, event, weight }
+        Flying { chunk, path: self.path, gate: self.gate.clone(), pass, started, event, weight }
     }
 }
 

@@ -12,6 +12,7 @@ use tensorweir_memory::workers::{self, Job};
 use tensorweir_memory::{Error, Lock, SpanList};
 
 use super::{Mapping, verdict};
+use crate::Path;
 use crate::flight::{Chunk, Flight, Leg, Transport};
 use crate::link::Link;
 use crate::plan::{Direction, Side};
@@ -85,6 +86,7 @@ impl ByHost {
         let mapping = opened.mapping.as_ref().expect("only mapped handles are routed here");
         let was_open = copy(&chunk, mapping);
         let result = verdict(&self.link, &mapping.gate, &chunk.segment.handle, was_open);
+        chunk.count(Path::Shm, &result);
         chunk.finish(result);
     }
 }

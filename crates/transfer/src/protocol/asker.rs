@@ -292,6 +292,7 @@ impl Asker {
 
     fn end(&mut self, shared: &mut Shared, chunk: Option<Chunk>, share: Share, result: Result<()>) {
         self.window.give_back(share);
+        let chunk = chunk.inspect(|chunk| chunk.count(shared.path(), &result));
         shared.events.extend(chunk.map(|chunk| Event::Chunk(chunk, result)));
     }
 
@@ -568,7 +569,11 @@ impl Asker {
         }
         // These have all their bytes, whatever has become of the peer.
         for Staged { chunk, stage, .. } in self.scattering.drain(..) {
-            stage.abandon(|outcome| chunk.finish(outcome));
+            let path = shared.path();
+            stage.abandon(move |outcome| {
+                chunk.count(path, &outcome);
+                chunk.finish(outcome);
+            });
         }
         while let Some(asked) = self.asked.front() {
             let unconfirmed =

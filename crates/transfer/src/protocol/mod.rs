@@ -26,7 +26,7 @@ use wire::{Encoder, Hello, Message, Nonce, PREAMBLE, Proof, Token, violation};
 
 use crate::flight::{Chunk, Flight, Leg, Notice};
 use crate::link::Bridge;
-use crate::{Handle, Peer};
+use crate::{Handle, Path, Peer};
 
 /// How long a stranger may stay connected.
 const STRANGER_PATIENCE: Duration = Duration::from_secs(10);
@@ -81,6 +81,11 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
+    /// The path of payload on this connection.
+    fn path(&self) -> Path {
+        if self.bridge.is_some() { Path::Shm } else { Path::Tcp }
+    }
+
     fn proof(&self, handle: &Handle, by_owner: bool) -> blake3::Hash {
         let mut hasher = blake3::Hasher::new_keyed(handle.secret());
         hasher.update(&[by_owner.into()]).update(self.nonces.as_flattened()).finalize()

@@ -12,8 +12,8 @@ use super::wire::{
     MAX_LISTED, MAX_REQUESTS, Message, Offer, Proof, Refusal, Token, WINDOW_BYTES, violation,
 };
 use super::{Event, Shared};
-use crate::Path;
 use crate::access::{Access, Connection, Opener, Registry};
+use crate::counters::{Role, Tally, count_served};
 use crate::inbox::{Inbox, Notification};
 use crate::limits::{MAX_NOTIFICATION_BYTES, MAX_OPEN_HANDLES};
 use crate::link::Gate;
@@ -54,6 +54,8 @@ enum Owed {
     Gathered(Token),
     /// A write that a device is scattering, as the next of `stages`.
     Scattered,
+    /// A write of so many bytes that has landed.
+    Written(usize),
     Outcome(Result<(), Refusal>),
     Recall(Token),
     Ready(Token),
@@ -74,6 +76,7 @@ pub(crate) struct Server {
     staged_bytes: usize,
     /// The write whose payload is arriving, and where that goes first if it is for a device.
     receiving: Option<Result<(Token, Option<Stage>), Refusal>>,
+    receiving_bytes: usize,
     /// The last read served, whose payload may be outbound.
     sending: Option<Token>,
     /// Whether a notification was queued. Its reader is woken only after its `Done` has had its
@@ -97,6 +100,7 @@ impl Server {
             stages: VecDeque::new(),
             staged_bytes: 0,
             receiving: None,
+            receiving_bytes: 0,
             sending: None,
             has_queued: false,
         }
@@ -214,7 +218,7 @@ impl Server {
         token: Token,
         extent: &Extent<'_>,
     ) -> Result<&Held, Refusal> {
-        let path = if shared.bridge.is_some() { Path::Shm } else { Path::Tcp };
+        let path = shared.path();
         let is_allowed = extent.len_bytes == 0 || self.services.registry.paths.contains(&path);
         self.held(token).and_then(|held| is_allowed.then_some(held).ok_or(Refusal::PathForbidden))
     }
@@ -277,14 +281,16 @@ impl Server {
         if accepted.is_err() {
             shared.inbound.discard_bytes = extent.len_bytes;
         }
-        self.receiving = Some(accepted);
+        (self.receiving, self.receiving_bytes) = (Some(accepted), extent.len_bytes);
         Ok(())
     }
 
     pub(super) fn handle_payload_end(&mut self) {
         match self.receiving.take() {
             Some(Ok((_, Some(stage)))) => self.owe_staged(Owed::Scattered, stage.scatter()),
-            write => self.owed.extend(write.map(|write| Owed::Outcome(write.map(drop)))),
+            Some(Ok(_)) => self.owed.push_back(Owed::Written(self.receiving_bytes)),
+            Some(Err(refusal)) => self.owed.push_back(Owed::Outcome(Err(refusal))),
+            None => {}
         }
     }
 
@@ -352,7 +358,13 @@ impl Server {
         }
         let Some(owed) = self.owed.pop_front() else { return false };
         self.owed_replies -= usize::from(!matches!(owed, Owed::Recall(_) | Owed::Ready(_)));
+        let path = shared.path();
+        let served = |is_write, len_bytes| {
+            count_served(path, is_write, len_bytes);
+            if is_write { Message::Done } else { Message::Data }
+        };
         let message = match owed {
+            Owed::Written(len_bytes) => Ok(served(true, len_bytes)),
             Owed::Outcome(outcome) => outcome.map(|()| Message::Done),
             Owed::Recall(token) => {
                 self.free_slots.push_back(token.slot);
@@ -371,23 +383,26 @@ impl Server {
                 };
                 Ok(Message::Opened { token, proof, offer, is_ready })
             }),
-            Owed::Scattered => self.take_stage().map(|_| Message::Done),
+            Owed::Scattered => self.take_stage().map(|stage| served(true, stage.len_bytes())),
             Owed::Gathered(token) => self.take_stage().and_then(|stage| {
                 self.held(token)?;
                 self.sending = None;
                 stage.expand(false, &mut shared.outbound);
-                Ok(Message::Data)
+                Ok(served(false, stage.len_bytes()))
             }),
             Owed::Read(token, extent) => {
                 self.owed_listed -= extent.pattern.pieces();
                 self.sending = Some(token);
                 self.held(token).and_then(|held| {
                     let expanded = extent.expand(&held.memories, false, &mut shared.outbound);
-                    expanded.map(|()| Message::Data).ok_or(Refusal::OutOfRange)
+                    expanded.map(|()| served(false, extent.len_bytes)).ok_or(Refusal::OutOfRange)
                 })
             }
         };
         self.has_answered |= matches!(message, Ok(Message::Opened { .. }));
+        if message.is_err() {
+            Tally::Errors.add(Role::Owner, path, 1);
+        }
         shared.output.push(&message.unwrap_or_else(Message::Refused));
         true
     }

@@ -23,6 +23,7 @@ use super::registration::{Keys, Registrations};
 use super::sender::CHAIN;
 use super::wire::{self, Answer, Ask, Exposure, Key, MAILBOX_SLOTS, MAX_RAILS, SLOT_BYTES};
 use crate::access::Access;
+use crate::counters::{Role, Tally, count_served};
 use crate::engine::Core;
 use crate::link::Link;
 use crate::plan::Extent;
@@ -298,7 +299,12 @@ impl Host {
             let stage = Stage::over(buffer.expect("it fits"), memories, pieces);
             Ok(if is_write { stage.scatter() } else { stage.gather() })
         };
-        Some(start())
+        let started = start();
+        match &started {
+            Ok(_) => count_served(Path::Rdma, is_write, extent.len_bytes),
+            Err(_) => Tally::Errors.add(Role::Owner, Path::Rdma, 1),
+        }
+        Some(started)
     }
 }
 

@@ -24,6 +24,7 @@ mod registration;
 mod relay;
 mod sender;
 mod slots;
+mod survey;
 #[cfg(test)]
 mod tests;
 
@@ -34,6 +35,8 @@ pub(crate) use client::{Client, Exposures};
 pub(crate) use host::{Host, Lending};
 pub(crate) use nic::Nics;
 pub(crate) use registration::Registrations;
+pub use registration::{TIGHT_LOCK_BYTES, lock_limit};
+pub use survey::{PortFacts, survey_ports};
 
 /// What the poller is built on. Its model is checked with loom's in their place.
 mod sync {

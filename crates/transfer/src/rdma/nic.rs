@@ -20,6 +20,9 @@ use super::wire::MAX_RAILS;
 use crate::reactor::{self, Reactor, Source};
 use crate::tasks::Thread;
 
+/// Where the kernel lists its RDMA devices.
+pub(super) const SYSFS: &str = "/sys/class/infiniband";
+
 /// What is told of a NIC's events.
 #[derive(Clone)]
 pub(super) enum Watcher {
@@ -54,7 +57,7 @@ pub(super) struct Nic {
 
 /// The size of a device's page table, where it can be told. AMD Pensando's ionic reports as its longest
 /// region half of what the table holds in base pages.
-fn translation_entries(limits: &Limits) -> Option<u64> {
+pub(super) fn translation_entries(limits: &Limits) -> Option<u64> {
     const PENSANDO: u32 = 0x1dd8;
     (limits.vendor == PENSANDO).then(|| limits.region_bytes / rustix::param::page_size() as u64 * 2)
 }
@@ -195,7 +198,7 @@ pub(crate) struct Nics {
     ports: OnceLock<Vec<NicPort>>,
 }
 
-fn names() -> Result<Vec<String>> {
+pub(super) fn names() -> Result<Vec<String>> {
     let mut names = if has_devices() { verbs::device_names() } else { Ok(Vec::new()) }
         .map_err(|cause| Error::system("list this machine's NICs", cause))?;
     // mlx5_2 before mlx5_10.
@@ -204,11 +207,11 @@ fn names() -> Result<Vec<String>> {
 }
 
 fn has_devices() -> bool {
-    std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut entries| entries.next().is_some())
+    std::fs::read_dir(SYSFS).is_ok_and(|mut entries| entries.next().is_some())
 }
 
 /// The ports that `name` or `name:port` stands for.
-fn open(wanted: &str, names: &[String]) -> Result<Vec<NicPort>> {
+pub(super) fn open(wanted: &str, names: &[String]) -> Result<Vec<NicPort>> {
     let (name, number) =
         wanted.trim().split_once(':').map_or((wanted.trim(), None), |(a, b)| (a, Some(b)));
     if !names.iter().any(|known| known == name) {

@@ -28,8 +28,11 @@ pub(super) const LOCKED_ON: &str = "nics";
 /// How long a refusal stands before the registration is tried again.
 pub(super) const RETRY_AFTER: Duration = Duration::from_secs(5);
 
+/// Under a lower `ulimit -l`, our own queues and buffers are kept small.
+pub const TIGHT_LOCK_BYTES: u64 = 256 << 20;
+
 /// How much this process may lock, unless it may lock any amount.
-fn lock_limit() -> Option<u64> {
+pub fn lock_limit() -> Option<u64> {
     let is_free =
         capabilities(None).is_ok_and(|its| its.effective.contains(CapabilitySet::IPC_LOCK));
     // Capabilities in a user namespace, whose map is not the whole range, do not lift the limit.
@@ -40,7 +43,7 @@ fn lock_limit() -> Option<u64> {
 
 /// Whether our own queues and buffers must be small to leave room under `ulimit -l`.
 pub(super) fn is_locking_tight() -> bool {
-    lock_limit().is_some_and(|limit| limit < 256 << 20)
+    lock_limit().is_some_and(|limit| limit < TIGHT_LOCK_BYTES)
 }
 
 /// Claims the memory that a driver pins for a queue, whose length it rounds up.

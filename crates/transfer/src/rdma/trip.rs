@@ -163,6 +163,7 @@ impl Trip {
 
     pub(super) fn finish(self, result: Result<()>) {
         drop((self.way, self.staging));
+        self.chunk.count(Path::Rdma, &result);
         self.chunk.finish(result);
     }
 
