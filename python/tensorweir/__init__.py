@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ._cache import Block, Cache, CacheStats, CheckpointError, Task
+from ._counters import Counters, counters
 from ._errors import (
     AccessError,
     CancelledError,
@@ -19,6 +20,7 @@ from ._errors import (
 from ._memory import Usage, empty, usage, zeros
 from ._native import (
     Blocks,
+    CounterRow,
     Engine,
     Grant,
     Handle,
@@ -32,6 +34,7 @@ from ._native import (
     Write,
     __version__,
     configure,
+    metrics,
     set_limit,
     trim,
 )
@@ -44,6 +47,8 @@ __all__ = [
     "CacheStats",
     "CancelledError",
     "CheckpointError",
+    "CounterRow",
+    "Counters",
     "DeviceError",
     "Engine",
     "Error",
@@ -66,7 +71,9 @@ __all__ = [
     "Write",
     "__version__",
     "configure",
+    "counters",
     "empty",
+    "metrics",
     "set_limit",
     "trim",
     "usage",

@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from . import _native
+from ._table import Table
 
 Shape = SupportsIndex | Iterable[SupportsIndex]
 
@@ -41,15 +42,8 @@ def zeros(
     return array
 
 
-class Usage(list[_native.UsageRow]):
+class Usage(Table[_native.UsageRow]):
     """The rows of the ledger. Prints as a table."""
-
-    def __init__(self, rows: Iterable[_native.UsageRow], table: str) -> None:
-        super().__init__(rows)
-        self._table = table
-
-    def __repr__(self) -> str:
-        return self._table
 
 
 def usage() -> Usage:

@@ -11,6 +11,7 @@ mod handle;
 mod indices;
 mod interpreter;
 mod memory;
+mod monitor;
 mod ops;
 mod region;
 mod residency;
@@ -38,6 +39,7 @@ mod _native {
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         module.add("__version__", env!("CARGO_PKG_VERSION"))?;
         crate::experts::register(module)?;
+        crate::monitor::register(module)?;
         crate::residency::register(module)?;
         crate::weights::register(module)?;
         crate::interpreter::install(module)

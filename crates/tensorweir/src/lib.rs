@@ -28,6 +28,13 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "cli")]
+pub mod cli;
+#[cfg(feature = "metrics")]
+mod monitor;
+
+#[cfg(feature = "metrics")]
+pub use monitor::{host_metrics, metrics};
 pub use tensorweir_experts as experts;
 pub use tensorweir_memory::ledger::{Resource, Usage, UsageRow, set_limit, usage};
 pub use tensorweir_memory::pool::trim;
@@ -42,4 +49,5 @@ pub use tensorweir_transfer::{
     Blocks, Channel, DType, Engine, EngineOptions, Grant, Handle, Notification, Op, Path, Peer,
     Region, RegionOptions, Selection, Spans, Target, Tensor, Tensors, Transfer, limits,
 };
+pub use tensorweir_transfer::{CounterRow, Counters, Role, counters};
 pub use tensorweir_weights as weights;
