@@ -27,6 +27,8 @@ impl Drop for Running {
         let _ = self.child.kill();
         let _ = self.child.wait();
         self.relay.take().map(JoinHandle::join);
+        // This removes the files of its claims on NICs.
+        let _ = tensorweir_memory::ledger::host_totals();
     }
 }
 

@@ -104,7 +104,7 @@ fn memlock(memory: &Memory, available: u64, has_nics: bool) -> Finding {
 
 fn descriptors() -> Finding {
     let limit = getrlimit(Resource::Nofile);
-    let files: Vec<_> = (0..WANTED_DESCRIPTORS).map_while(|_| File::open("/").ok()).collect();
+    let files: Vec<_> = (0..WANTED_DESCRIPTORS).map_while(|_| File::open("/proc").ok()).collect();
     let opened = files.len();
     drop(files);
     let show = |limit: Option<u64>| limit.map_or("none".to_owned(), |it| Count(it).to_string());
