@@ -34,7 +34,7 @@ pub struct Setting {
 }
 
 /// Whether new pool memory is put on huge pages.
-pub(crate) static HUGE_PAGES: Setting = Setting::new("huge_pages", Kind::Flag, || 1);
+pub static HUGE_PAGES: Setting = Setting::new("huge_pages", Kind::Flag, || 1);
 
 /// How long a wholly free slab is kept for reuse before it goes back to the system.
 pub(crate) static POOL_KEEP_MS: Setting =
