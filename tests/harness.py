@@ -332,11 +332,12 @@ def status_bytes(key):
 
 
 def footprint():
-    """What this process holds that a leak would show in."""
+    """What this process holds that a leak would show in. The board for `top` stays for good."""
+    maps = Path("/proc/self/maps").read_text().splitlines()
     return {
         "descriptors": len(os.listdir("/proc/self/fd")),
         "threads": len(os.listdir("/proc/self/task")),
-        "shared mappings": Path("/proc/self/maps").read_text().count("memfd:tensorweir"),
+        "shared mappings": sum("memfd:tensorweir" in it and "-status" not in it for it in maps),
         "ledger": {row.resource: used(row.resource) for row in tw.usage()},
     }
 

@@ -29,6 +29,7 @@ from harness import (
 HUGE_PAGE_SIZE = Path("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size")
 HUGE_BYTES = int(HUGE_PAGE_SIZE.read_text()) if HUGE_PAGE_SIZE.exists() else 2 * MIB
 MADV_COLLAPSE = 25
+MAP_FIXED = 0x10
 PR_SET_THP_DISABLE = 41
 
 
@@ -46,15 +47,18 @@ def has_reserved_huge_pages():
 
 def kernel_offers_huge_pages():
     """Asks for one in shared memory, without the library."""
-    with open(os.memfd_create("probe"), "r+b") as file:
-        file.truncate(2 * HUGE_BYTES)
-        with mmap.mmap(file.fileno(), 0) as memory:
-            memory[0] = memory[HUGE_BYTES] = 1
-            try:
-                memory.madvise(MADV_COLLAPSE)
-            except OSError:
-                return has_reserved_huge_pages()
-    return True
+    libc = ctypes.CDLL(None)
+    with open(os.memfd_create("probe"), "r+b") as file, mmap.mmap(-1, 2 * HUGE_BYTES) as room:
+        file.write(bytes(HUGE_BYTES))
+        file.flush()
+        # Only a mapping that starts on a huge page's boundary can get one.
+        start = ctypes.addressof(ctypes.c_char.from_buffer(room))
+        page = ctypes.c_void_p(start + -start % HUGE_BYTES), ctypes.c_size_t(HUGE_BYTES)
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | MAP_FIXED
+        libc.mmap(*page, access, flags, file.fileno(), ctypes.c_long(0))
+        # The kernel gives up on a page that is briefly busy.
+        collapsed = any(libc.madvise(*page, MADV_COLLAPSE) == 0 for _ in range(10))
+    return collapsed or has_reserved_huge_pages()
 
 
 def allocate_twice():
@@ -159,7 +163,7 @@ def test_memory_that_stays_free_goes_back_to_the_system(child):
     eventually(lambda: child(lambda: ledger("pool_bytes").used == 0))
     # What stays is the few pages that `tensorweir top` reads.
     assert child(status_bytes, "RssShmem") <= 4 * resource.getpagesize()
-    assert child(footprint)["shared mappings"] == 1
+    assert child(footprint)["shared mappings"] == 0
 
 
 def test_a_pool_that_has_had_to_grow_back_outlasts_that_pause(child):
