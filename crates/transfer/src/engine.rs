@@ -249,6 +249,14 @@ impl Engine {
         Ok(Peer::owner_of(handle))
     }
 
+    /// Ends the connection that this engine made to a handle's owner, and cancels the transfers
+    /// on it. The next transfer connects again.
+    pub fn disconnect(&self, handle: &Handle) {
+        if let Ok(core) = self.core() {
+            core.peers.hang_up(handle);
+        }
+    }
+
     /// A handle's tensors in this process as `device` reaches them, if they can be mapped.
     #[doc(hidden)]
     pub fn map(&self, handle: &Handle, device: Device) -> Result<Option<View>> {

@@ -62,6 +62,14 @@ impl Peers {
         Ok(link)
     }
 
+    /// Closes the connection that was dialled to a handle's owner, if there is one.
+    pub(crate) fn hang_up(&self, handle: &Handle) {
+        let link = self.0.lock().dialled.get(&handle.origin().engine).cloned();
+        if let Some(link) = link {
+            link.close(Error::new(ErrorKind::Cancelled, "this engine disconnected from the peer"));
+        }
+    }
+
     /// The connection for notifications to a peer, whichever end dialled.
     pub(crate) fn link_to_notify(&self, core: &Arc<Core>, peer: &Peer) -> Result<Arc<Link>> {
         let (table, engine) = (self.0.lock(), peer.engine());

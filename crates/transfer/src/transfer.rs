@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tensorweir_memory::fork::ForkGuard;
 use tensorweir_memory::wait::{Deadline, GaveUp};
@@ -109,6 +109,12 @@ impl Transfer {
             }
         }
         flight.outcome().expect("the flight is over")
+    }
+
+    /// Helps it for at most this long, and says whether it is over. It is never cancelled.
+    pub fn is_done_within(&self, time: Duration) -> bool {
+        let deadline = &mut Deadline::at(Instant::now().checked_add(time));
+        self.flight.get().is_none_or(|flight| flight.wait(deadline).is_ok())
     }
 
     /// Stops it, and returns once it no longer touches this process's memory. Waiting then tells

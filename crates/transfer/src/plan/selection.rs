@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 use tensorweir_memory::{Error, Result};
 
 use super::Pattern;
+use super::window::with_ranges;
 use crate::limits::{self, MAX_SELECTED};
 
 /// An end of a transfer, as the caller sees it.
@@ -205,6 +206,17 @@ impl Selection {
             Self::Whole => 1,
             Self::Blocks(blocks) => blocks.indices.rows,
             Self::Spans(spans) => spans.columns.rows,
+        }
+    }
+
+    /// Calls `visit` with each piece's remote offset, local offset and length. `Whole` has none.
+    #[doc(hidden)]
+    pub fn for_each(&self, mut visit: impl FnMut(u64, u64, u64)) {
+        if !matches!(self, Self::Whole) {
+            let [remote, local] = SIDES.map(|side| self.pattern(side, 0..self.pieces()));
+            with_ranges!(&remote, 0, |theirs| with_ranges!(&local, 0, |own| {
+                theirs.zip(own).for_each(|((theirs, len), (own, _))| visit(theirs, own, len));
+            }));
         }
     }
 
