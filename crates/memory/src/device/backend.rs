@@ -41,6 +41,11 @@ pub(crate) trait Backend: Send + Sync {
     /// The address by which this device's kernels reach all of `memory`, if they can as it is.
     fn reach(&self, memory: &Memory) -> Option<usize>;
 
+    /// Whether its driver knows this address as memory of its own. True if it cannot tell.
+    fn holds(&self, _address: usize) -> bool {
+        true
+    }
+
     fn new_queue(&'static self) -> Result<Arc<dyn Queue>>;
 
     /// A queue that the process shares, and that goes ahead of the program's own kernels.

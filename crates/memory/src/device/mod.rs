@@ -100,6 +100,12 @@ impl Device {
         Ok(unsafe { Memory::from_raw_on(self, address as _, len_bytes, true, Arc::new(owner)) })
     }
 
+    /// Whether its driver knows this address as memory of its own. True if it cannot tell.
+    #[doc(hidden)]
+    pub fn holds(self, address: usize) -> Result<bool> {
+        Ok(self.backend()?.holds(address))
+    }
+
     pub(crate) fn locality(self) -> crate::Locality {
         self.backend().map(Backend::locality).unwrap_or_default()
     }

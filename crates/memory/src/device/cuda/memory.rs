@@ -163,6 +163,18 @@ impl Backend for Gpu {
         }
     }
 
+    fn holds(&self, address: usize) -> bool {
+        let (mut ordinal, mut name) =
+            (u32::MAX, CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
+        let mut place = (&raw mut ordinal).cast();
+        // SAFETY: the place has the size of its attribute.
+        let ask = || unsafe { cuPointerGetAttributes(1, &mut name, &mut place, address as u64) };
+        let elsewhere = [0, CUmemorytype::CU_MEMORYTYPE_HOST as u32];
+        self.call("look up an address", ask).is_ok()
+            && ordinal == self.ordinal
+            && self.attributes(address).is_ok_and(|found| !elsewhere.contains(&found.memory_type))
+    }
+
     fn new_queue(&'static self) -> Result<Arc<dyn Queue>> {
         Ok(Arc::new(CudaQueue::new(self, false)?))
     }
