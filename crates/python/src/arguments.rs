@@ -6,6 +6,7 @@ use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 use pyo3::types::{PyBool, PyBytes, PyMemoryView, PyString};
+use tensorweir::EngineOptions;
 use tensorweir::limits::{self, MAX_NOTIFICATION_BYTES};
 
 use crate::errors::OrRaise;
@@ -47,6 +48,24 @@ pub(crate) fn transports(value: &Bound<'_, PyAny>) -> PyResult<Vec<tensorweir::P
         .iter()
         .map(|name| name.parse().or_raise(value.py()))
         .collect()
+}
+
+/// An engine's options, with the default for each that is left out.
+pub(crate) fn engine_options(
+    host: Option<String>,
+    paths: Option<&Bound<'_, PyAny>>,
+    nics: Option<&Bound<'_, PyAny>>,
+    seconds: Option<f64>,
+) -> PyResult<EngineOptions> {
+    let mut options = EngineOptions { host, ..EngineOptions::default() };
+    if let Some(paths) = paths {
+        options.transports = transports(paths)?;
+    }
+    options.nics = nics.map(|nics| names("nics", "mlx5_0", nics)).transpose()?;
+    if seconds.is_some() {
+        options.timeout = timeout(seconds)?.unwrap_or(Duration::MAX);
+    }
+    Ok(options)
 }
 
 /// Any iterable of strings but a string itself.

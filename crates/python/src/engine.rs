@@ -7,7 +7,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 use tensorweir::limits::{self, MAX_IN_FLIGHT};
-use tensorweir::{EngineOptions, RegionOptions, Target};
+use tensorweir::{RegionOptions, Target};
 
 use crate::arguments::{self, wrong_type};
 use crate::bell::Bell;
@@ -118,18 +118,11 @@ impl Engine {
         nics: Option<Any>,
         timeout: Option<f64>,
     ) -> PyResult<Self> {
-        let mut options = EngineOptions { host, ..EngineOptions::default() };
+        let mut options = arguments::engine_options(host, transports, nics, timeout)?;
         if let Some(port) = port {
             let wrong =
                 |_| PyValueError::new_err(format!("port must be from 0 to 65535, not {port}"));
             options.port = port.try_into().map_err(wrong)?;
-        }
-        if let Some(names) = transports {
-            options.transports = arguments::transports(names)?;
-        }
-        options.nics = nics.map(|names| arguments::names("nics", "mlx5_0", names)).transpose()?;
-        if timeout.is_some() {
-            options.timeout = arguments::timeout(timeout)?.unwrap_or(Duration::MAX);
         }
         blocking(py, || tensorweir::Engine::with_options(options)).map(Self)
     }
