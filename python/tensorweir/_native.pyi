@@ -6,6 +6,7 @@ from typing_extensions import Buffer
 
 from ._native_experts import *  # noqa: F403
 from ._native_monitor import *  # noqa: F403
+from ._native_nixl import *  # noqa: F403
 from ._native_residency import *  # noqa: F403
 from ._native_weights import *  # noqa: F403
 

@@ -12,6 +12,7 @@ mod indices;
 mod interpreter;
 mod memory;
 mod monitor;
+mod nixl;
 mod ops;
 mod region;
 mod residency;
@@ -40,6 +41,7 @@ mod _native {
         module.add("__version__", env!("CARGO_PKG_VERSION"))?;
         crate::experts::register(module)?;
         crate::monitor::register(module)?;
+        crate::nixl::register(module)?;
         crate::residency::register(module)?;
         crate::weights::register(module)?;
         crate::interpreter::install(module)
