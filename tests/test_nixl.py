@@ -1,0 +1,430 @@
+"""What the NIXL layer promises beyond NIXL's own behaviour."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import tensorweir as tw
+from harness import (
+    KIB,
+    MIB,
+    PATIENCE_S,
+    eventually,
+    filled,
+    footprint,
+    here,
+    ip,
+    noise,
+    promptly,
+    warnings,
+)
+from nixl_programs import await_notifs, enrol, finish, load, start, whole
+from tensorweir.integrations import nixl
+
+SECRET = "correct horse battery staple"
+
+
+@pytest.fixture(autouse=True)
+def _package(monkeypatch):
+    """This process uses the layer by its own name, and so leaves `import nixl` alone."""
+    for name in "TENSORWEIR_SECRET", *nixl._backend.HOST_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    here.nixl = nixl
+    yield
+    vars(here).clear()
+
+
+@pytest.fixture
+def peer(spawn, way):
+    child = spawn()
+    child(load, True, {"transports": [way.path]})
+    return child
+
+
+def share(child, way, data):
+    return child(lambda: enrol("owner", way.place(data)))
+
+
+def register(agent, *arrays):
+    return agent.register_memory([(it.ctypes.data, it.nbytes, 0, "") for it in arrays], "DRAM")
+
+
+def test_any_pairs_of_descriptors_move_their_bytes_and_no_others(peer, way):
+    """Lists in every form, over several registrations, of equal and unequal lengths."""
+    rng, size, data = np.random.default_rng(1), 96 * KIB, [noise(96 * KIB, it) for it in range(3)]
+
+    def open_three():
+        here.agent, here.tensors = start("owner"), [way.place(it) for it in data]
+        return register(here.agent, *here.tensors).trim(), here.agent.get_agent_metadata()
+
+    descs, metadata = peer(open_three)
+    agent, own = start("caller"), [filled(size) for _ in range(3)]
+    register(agent, *own)
+    agent.add_remote_agent(metadata)
+    bases = np.array([[it.ctypes.data for it in own], [it[0] for it in descs]])
+    for slot, is_equal, is_sorted in np.ndindex(4, 2, 2):
+        slot = (1, 48, 1000, 4096)[slot]
+        count, each = min(300, size // slot), size // slot
+        lens = np.full(count, slot) if is_equal else rng.integers(0, slot + 1, count)
+        picks = [rng.choice(3 * each, count, replace=False) for _ in range(2)]
+        picks = np.sort(picks) if is_sorted else np.array(picks)
+        tensors, offsets = picks // each, picks % each * slot
+        starts = np.take_along_axis(bases, tensors, 1) + offsets
+        lists = [np.stack([side, lens, 0 * lens], 1) for side in starts]
+        order = rng.permutation(count)
+        prepared = [
+            agent.prep_xfer_dlist(*it, "DRAM") for it in zip(("", "owner"), lists, strict=True)
+        ]
+        handles = [
+            agent.initialize_xfer(
+                "READ", *(agent.get_xfer_descs(it, "DRAM") for it in lists), "owner"
+            ),
+            agent.make_prepped_xfer("READ", prepared[0], order, prepared[1], order),
+        ]
+        if is_equal:
+            runs = [np.array([(it, slot, 0, slot, each) for it in side]) for side in bases]
+            local, remote = (
+                agent.prep_xfer_dlist(*it, "DRAM") for it in zip(("", "owner"), runs, strict=True)
+            )
+            handles.append(agent.make_prepped_xfer("READ", local, picks[0], remote, picks[1]))
+        expected = np.zeros((3, size), np.uint8)
+        for (to, source), (at, since), length in zip(tensors.T, offsets.T, lens, strict=True):
+            expected[to, at : at + length] = data[source][since : since + length]
+        for handle in handles:
+            for array in own:
+                array[:] = 0
+            finish(agent, handle)
+            assert np.array_equal(own, expected)
+            assert handle.path == way.path
+
+
+def test_pool_memory_by_address_needs_nothing_of_its_owner(child):
+    child(load)
+    card = child(
+        lambda: enrol("owner", np.add(tw.zeros(MIB, "uint8"), 7, out=tw.empty(MIB, "uint8")))
+    )
+    enrol("caller", filled(MIB))
+    finish(here.agent, handle := whole("READ", card))
+    here.tensor[:] = 0
+    child.stop()
+    finish(here.agent, handle)
+    assert (here.tensor == 7).all()
+
+
+def test_deregistering_revokes_that_range_alone(peer, way):
+    def open_two():
+        here.tensor, here.other = way.place(filled(4 * MIB)), way.place(noise(KIB))
+        here.agent = start("owner")
+        return register(here.agent, here.tensor, here.other), here.agent.get_agent_metadata()
+
+    def revoke():
+        eventually(here.tensor.any)
+        here.agent.deregister_memory(here.agent.get_reg_descs([descs[0]], "DRAM"))
+        here.tensor[:] = 0
+
+    descs, metadata = peer(open_two)
+    enrol("caller", filled(4 * MIB, 1))
+    agent, deadline = here.agent, time.monotonic() + PATIENCE_S
+    write = whole("WRITE", (metadata, agent.get_xfer_descs([descs[0][:3]], "DRAM")))
+    peer.start(revoke)
+    with pytest.raises(nixl.nixlNotFoundError, match="closed"):  # noqa: PT012
+        while time.monotonic() < deadline:
+            finish(agent, write)
+    peer.result()
+    start_of_own = agent.get_xfer_descs([(here.descs[0][0], KIB, 0)], "DRAM")
+    other = agent.get_xfer_descs([descs[1][:3]], "DRAM")
+    finish(agent, agent.initialize_xfer("READ", start_of_own, other, "owner"))
+    assert np.array_equal(here.tensor[:KIB], noise(KIB))
+    assert not peer(lambda: here.tensor.any())
+
+
+@pytest.mark.parametrize("ending", ["release", "deregister"])
+def test_a_running_read_can_be_ended(peer, way, ending):
+    card = share(peer, way, noise(MIB))
+    enrol("caller", filled(MIB))
+    agent, handle = here.agent, whole("READ", card)
+    peer.stop()
+    assert agent.transfer(handle) == agent.check_xfer_state(handle) == "PROC"
+    with pytest.raises(nixl.nixlRepostActiveError):
+        agent.transfer(handle)
+    with promptly():
+        handle.release() if ending == "release" else agent.deregister_memory(here.descs)
+    peer.resume()
+    agent.send_notif("owner", b"later")
+    peer(lambda: await_notifs(here.agent, 1))
+    assert not here.tensor.any()
+    error = nixl.nixlInvalidParamError if ending == "release" else nixl.nixlNotFoundError
+    for call in agent.check_xfer_state, agent.transfer:
+        with pytest.raises(error, match=r"released|closed"):
+            call(handle)
+
+
+def test_later_metadata_adds_and_retires_registrations():
+    owner, first, second = start("owner"), noise(KIB, 1), noise(KIB, 2)
+    old = register(owner, first)
+    stale = owner.get_agent_metadata()
+    enrol("caller", filled(KIB))
+    agent, early = here.agent, whole("READ", (stale, old.trim()))
+    new = register(owner, second)
+    assert not agent.check_remote_metadata("owner", new.trim())
+    finish(agent, whole("READ", (owner.get_partial_agent_metadata(new), new.trim())))
+    assert np.array_equal(here.tensor, second)
+    finish(agent, early)
+    assert np.array_equal(here.tensor, first)
+
+    # The same address, registered again, has a new key, which old metadata does not displace.
+    owner.deregister_memory(old)
+    agent.add_remote_agent(owner.get_partial_agent_metadata(new))
+    assert not agent.check_remote_metadata("owner", old.trim())
+    register(owner, first)
+    with pytest.raises(nixl.nixlNotFoundError):
+        finish(agent, early)
+    agent.add_remote_agent(owner.get_agent_metadata())
+    first[:] = 9
+    finish(agent, whole("READ", (stale, old.trim())))
+    assert (here.tensor == 9).all()
+
+
+def test_a_dead_agent_fails_at_once_and_its_successor_takes_its_name(peer, way, spawn):
+    card = share(peer, way, noise(MIB))
+    enrol("caller", filled(MIB))
+    agent, handle = here.agent, whole("READ", card)
+    peer.stop()
+    agent.transfer(handle)
+    peer.kill()
+    with promptly(), pytest.raises(nixl.nixlRemoteDisconnectError, match=r'DISCONNECT.*"owner"'):
+        eventually(lambda: agent.check_xfer_state(handle) != "PROC")
+    with pytest.raises(nixl.nixlRemoteDisconnectError, match="not delivered"):
+        eventually(lambda: agent.send_notif("owner", b"anyone?"))
+    successor, data = start("owner"), noise(MIB, 5)
+    descs = register(successor, data).trim()
+    finish(agent, whole("READ", (successor.get_agent_metadata(), descs)))
+    assert np.array_equal(here.tensor, data)
+
+
+def test_notifications_survive_removal_and_exit(child):
+    def send(metadata):
+        here.agent = start("sender")
+        for count in range(2):
+            here.agent.add_remote_agent(metadata)
+            for number in range(500):
+                here.agent.send_notif("receiver", str(count * 500 + number))
+            if count == 0:
+                here.agent.remove_remote_agent("receiver")
+
+    agent = start("receiver")
+    child(load)
+    child(send, agent.get_agent_metadata())
+    assert child.exit() == 0
+    assert agent.get_new_notifs() == {"sender": [b"%d" % it for it in range(1000)]}
+
+
+def test_agents_leave_nothing_behind(child):
+    def meet():
+        owner = start("owner", enable_listen_thread=True, listen_port=0)
+        data, _ = noise(MIB), enrol("caller", filled(MIB))
+        descs = register(owner, data).trim()
+        here.agent.fetch_remote_metadata("owner", "localhost", owner.listen_port)
+        eventually(lambda: here.agent.check_remote_metadata("owner"))
+        finish(here.agent, whole("READ", (owner.get_agent_metadata(), descs)))
+        here.agent.remove_remote_agent("owner")
+        eventually(lambda: footprint()["ledger"]["peer_bytes"] == 0)
+        del here.agent
+
+    def count():
+        tw.trim()
+        return footprint()
+
+    child(load)
+    child(meet)
+    before = child(lambda: (time.sleep(0.1), count())[1])
+    for _ in range(5):
+        child(meet)
+    eventually(lambda: all(child(count)[key] <= before[key] for key in ("descriptors", "threads")))
+
+
+def test_a_forked_child_is_refused_and_harms_nothing(child):
+    def run():
+        descs = enrol("a", noise(KIB), enable_listen_thread=True, listen_port=0)[1]
+        if (pid := os.fork()) == 0:
+            try:
+                here.agent.get_agent_metadata()
+            except here.nixl.nixlBackendError as error:
+                del here.agent
+                os._exit(0 if "fork" in str(error) else 2)
+            os._exit(1)
+        return os.waitpid(pid, 0)[1], here.agent.check_remote_metadata("a", descs)
+
+    child(load)
+    assert child(run) == (0, True)
+
+
+def test_addresses_that_would_crash_are_refused():
+    agent, page = start("a"), mmap.PAGESIZE
+    hidden, readable = (mmap.mmap(-1, page, prot=it) for it in (0, mmap.PROT_READ))
+    address_of = lambda it: np.frombuffer(it, np.uint8).ctypes.data  # noqa: E731
+    good = filled(page, 3)
+    for bad in (page, page), (address_of(hidden), page), (2**63 - 8, 16):
+        with pytest.raises(nixl.nixlBackendError, match="cannot register"):
+            agent.register_memory([(good.ctypes.data, page, 0, ""), (*bad, 0, "")], "DRAM")
+    own = agent.get_xfer_descs([(good.ctypes.data, page, 0)], "DRAM")
+    assert not agent.check_remote_metadata("a", own)
+    register(agent, good)
+    fixed = agent.register_memory([(address_of(readable), page, 0, "")], "DRAM").trim()
+    with pytest.raises(nixl.nixlNotFoundError, match="read-only"):
+        agent.transfer(agent.initialize_xfer("WRITE", own, fixed, "a"))
+    finish(agent, agent.initialize_xfer("READ", own, fixed, "a"))
+    assert ctypes.string_at(good.ctypes.data, page) == bytes(page)
+
+
+def test_destinations_may_repeat_but_not_overlap():
+    agent, data = start("a"), noise(KIB)
+    at, original = register(agent, data)[0][0], data.copy()
+
+    def read(*pairs):
+        lists = ([(at + it, 8, 0) for it in side] for side in zip(*pairs, strict=True))
+        lists = [agent.get_xfer_descs(it, "DRAM") for it in lists]
+        finish(agent, agent.initialize_xfer("READ", *lists, "a"))
+
+    with pytest.raises(nixl.nixlInvalidParamError, match="overlap"):
+        read((0, 100), (4, 200))
+    assert np.array_equal(data, original)
+    read((0, 100), (8, 300), (0, 200))
+    assert np.array_equal(data[:16], np.r_[original[200:208], original[300:308]])
+
+
+def test_storage_and_wrong_lists_are_refused_with_the_cause():
+    agent = start("a")
+    with pytest.raises(nixl.nixlNotSupportedError, match="POSIX is a storage back end"):
+        start("b", backends=["UCX", "POSIX"])
+    with pytest.raises(nixl.nixlNotSupportedError, match="GDS is a storage back end"):
+        agent.create_backend("GDS")
+    with pytest.raises(nixl.nixlNotFoundError, match="no storage"):
+        agent.register_memory([(0, 8, 3, "")], "FILE")
+    for wrong in (-1, 8, 0), (1.5, 8, 0), (2**64, 8, 0), (1, 8), None:
+        with pytest.raises(TypeError, match="a descriptor must be"):
+            agent.get_xfer_descs([(1, 8, 0), wrong], "DRAM")
+    data = noise(KIB)
+    at = register(agent, data)[0][0]
+    for row in (at, 8, 0, 2**63, 3), (at, 8, 0, 8, 2**64 - 1), (2**64 - 1, 8, 0, 8, 1):
+        with pytest.raises(nixl.nixlNotFoundError, match="not within one registration"):
+            agent.prep_xfer_dlist("", np.array([row], np.uint64), "DRAM")
+    with pytest.raises(nixl.nixlMismatchError):
+        agent.deserialize_descs(pickle.dumps(agent.get_xfer_descs([(1, 8, 0)], "DRAM")))
+
+
+def test_the_runner_gives_subprocesses_the_layer():
+    inner = "from nixl._api import nixl_agent; import nixl._utils; print(nixl_agent.__module__)"
+    command = [sys.executable, "-m", nixl.__name__, "sh", "-c", f'{sys.executable} -c "{inner}"']
+    assert subprocess.check_output(command, text=True).startswith("tensorweir.")
+
+
+def test_strangers_at_the_listener_get_nothing_and_stop_nobody(monkeypatch):
+    monkeypatch.setenv("TENSORWEIR_SECRET", SECRET)
+    monkeypatch.setenv("TENSORWEIR_HOST", "127.0.0.1")
+    target, caller = start("target", enable_listen_thread=True, listen_port=0), start("caller")
+    address = "127.0.0.1", target.listen_port
+    with contextlib.ExitStack() as stack:
+        idle = [stack.enter_context(socket.create_connection(address)) for _ in range(80)]
+        for junk in b"", noise(KIB).tobytes(), b"TWNXLSN1" + noise(52).tobytes():
+            with (
+                socket.create_connection(address) as stranger,
+                contextlib.suppress(ConnectionError),
+            ):
+                stranger.sendall(junk)
+                stranger.shutdown(socket.SHUT_WR)
+                assert len(stranger.makefile("rb").read()) <= 60
+        caller.fetch_remote_metadata("target", *address)
+        eventually(lambda: caller.check_remote_metadata("target"))
+        assert len(idle[0].makefile("rb").read()) == 40
+
+
+def test_neither_the_secret_nor_a_key_crosses_the_wire(monkeypatch):
+    monkeypatch.setenv("TENSORWEIR_SECRET", SECRET)
+    monkeypatch.setenv("TENSORWEIR_HOST", "127.0.0.1")
+    target, caller = start("target", enable_listen_thread=True, listen_port=0), start("caller")
+    seen = {"up": bytearray(), "down": bytearray()}
+
+    def relay(source, sink, record):
+        while data := source.recv(MIB):
+            record += data
+            sink.sendall(data)
+
+    with socket.create_server(("127.0.0.1", 0)) as tap:
+        caller.send_local_metadata(*tap.getsockname())
+        with (
+            tap.accept()[0] as near,
+            socket.create_connection(("127.0.0.1", target.listen_port)) as far,
+        ):
+            down = threading.Thread(target=relay, args=(far, near, seen["down"]))
+            down.start()
+            relay(near, far, seen["up"])
+            down.join()
+    assert target.check_remote_metadata("caller")
+    known, wire = caller.get_agent_metadata() + SECRET.encode(), seen["up"] + seen["down"]
+    assert not any(known[at : at + 8] in wire for at in range(len(known) - 7))
+
+    target.remove_remote_agent("caller")
+    with socket.create_connection(("127.0.0.1", target.listen_port)) as replay:
+        replay.sendall(seen["up"])
+        with contextlib.suppress(ConnectionError):
+            replay.makefile("rb").read()
+    assert not target.check_remote_metadata("caller")
+
+
+def test_reaching_an_agent_on_another_host(spawn_host):
+    owner, caller, address = spawn_host(), spawn_host(), "192.0.2.1"
+    owner(ip, f"link add wire type veth peer name wire netns {caller.pid}")
+    for host, own in (owner, address), (caller, "192.0.2.2"):
+        host(ip, f"address add {own}/24 dev wire")
+        host(ip, "link set wire up")
+        host(load)
+
+    def restart(host, name, listens=False, **variables):
+        def run():
+            vars(here).pop("agent", None)
+            for key in "TENSORWEIR_SECRET", *here.nixl._backend.HOST_VARIABLES:
+                os.environ.pop(key, None)
+            os.environ.update(variables)
+            return enrol(name, noise(KIB, len(name)), enable_listen_thread=listens)
+
+        return host(run)
+
+    def read(card):
+        here.agent.remove_remote_agent("owner")
+        here.tensor[:] = 0
+        finish(here.agent, handle := whole("READ", card))
+        assert (handle.path, here.tensor.tobytes()) == ("tcp", noise(KIB, 5).tobytes())
+
+    def fetch():
+        here.agent.fetch_remote_metadata("owner", address)
+
+    restart(caller, "caller")
+    with pytest.raises(nixl.nixlRemoteDisconnectError, match="TENSORWEIR_HOST"):
+        caller(read, restart(owner, "owner", listens=True))
+    for variable in nixl._backend.HOST_VARIABLES:
+        caller(read, restart(owner, "owner", **{variable: address}))
+    with pytest.raises(nixl.nixlNotAllowedError, match="TENSORWEIR_SECRET"):
+        restart(owner, "owner", listens=True, TENSORWEIR_HOST=address)
+    with pytest.raises(nixl.nixlNotAllowedError, match="TENSORWEIR_SECRET"):
+        caller(fetch)
+
+    card = restart(owner, "owner", listens=True, TENSORWEIR_SECRET=SECRET)
+    restart(caller, "caller", TENSORWEIR_SECRET="a guess")
+    caller(fetch)
+    eventually(lambda: "same TENSORWEIR_SECRET" in str(caller(warnings)))
+    assert not caller(lambda: here.agent.check_remote_metadata("owner"))
+    restart(caller, "caller", TENSORWEIR_SECRET=SECRET)
+    caller(fetch)
+    eventually(lambda: caller(lambda: here.agent.check_remote_metadata("owner", card[1])))
+    caller(read, card)
