@@ -43,6 +43,7 @@ class Shape:
     count: int
     tensors: int = 1
     one_by_one: bool = False
+    threads: int = 1
 
     @property
     def tensor_bytes(self) -> int:

@@ -31,6 +31,7 @@ class Endpoint(ABC):
     def __init__(self, setting: str, shape: Shape, owner: bool) -> None:
         self.setting = setting
         self.owner = owner
+        self.threads = shape.threads
         self.tensors = self.allocate(shape.tensors, shape.tensor_bytes)
         self.addresses = np.array([tensor.data_ptr() for tensor in self.tensors], np.int64)
 

@@ -57,20 +57,24 @@ class Nixl(Endpoint):
             )
         local_list, remote_list = self.lists[shape]
         agent, operation, many = self.agent, direction.upper(), shape.tensors > 1
+        run = self.run
         firsts = np.arange(shape.tensors)[:, None] * (shape.tensor_bytes // shape.block_bytes)
 
-        def move(remote: Indices, local: Indices) -> None:
+        def move(remote: Indices, local: Indices) -> Any:
             if many:
                 remote, local = (firsts + remote).ravel(), (firsts + local).ravel()
-            request = agent.make_prepped_xfer(operation, local_list, local, remote_list, remote)
-            state = agent.transfer(request)
-            while state == "PROC":
-                state = agent.check_xfer_state(request)
-            request.release()
-            if state != "DONE":
-                raise RuntimeError(f"the transfer ended in the state {state}")
+            return run(agent.make_prepped_xfer(operation, local_list, local, remote_list, remote))
 
         return move
+
+    def run(self, request: Any) -> Any:
+        state = self.agent.transfer(request)
+        while state == "PROC":
+            state = self.agent.check_xfer_state(request)
+        request.release()
+        if state != "DONE":
+            raise RuntimeError(f"the transfer ended in the state {state}")
+        return request
 
     def _describe(self, agent_name: str, addresses: Indices, shape: Shape) -> Any:
         size = shape.block_bytes
