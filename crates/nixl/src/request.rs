@@ -1,5 +1,6 @@
 //! [`Request`]: a transfer that has been described, and can be started again and again.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,8 +14,15 @@ use crate::{Agent, Operation, Result, Status};
 
 /// A caller that asks again within this time has nothing else to do.
 const SPINNING: Duration = Duration::from_micros(100);
-/// The longest that such a caller is kept, to work on the transfer.
-const TURN: Duration = Duration::from_millis(1);
+/// How long such a caller is kept to work on the transfer. Its turns double while it asks about no
+/// other, since handing the work back and forth costs time.
+const FIRST_TURN: Duration = Duration::from_micros(250);
+const LONGEST_TURN: Duration = Duration::from_millis(8);
+
+thread_local! {
+    /// The address of the request that this thread last asked about, and its next turn.
+    static STREAK: Cell<(usize, Duration)> = const { Cell::new((0, FIRST_TURN)) };
+}
 
 /// NIXL gives times by this clock.
 fn now() -> Duration {
@@ -132,6 +140,7 @@ impl Request {
     /// is given to `lend`, with a short turn of work on the transfer to run.
     pub fn poll(&self, lend: impl FnOnce(&(dyn Fn() + Sync))) -> Result<bool> {
         self.agent.engine()?;
+        let (own, (latest, next)) = (std::ptr::from_ref(self).addr(), STREAK.take());
         let (mut state, time) = (self.state.lock(), now());
         let run = state.run()?;
         let is_spinning = time.saturating_sub(run.asked) < SPINNING;
@@ -143,8 +152,13 @@ impl Request {
         }
         let transfer = run.transfer.clone();
         drop(state);
-        lend(&|| _ = transfer.is_done_within(TURN));
-        self.look(self.state.lock().run()?, now())
+        let turn = if latest == own { next } else { FIRST_TURN };
+        lend(&|| _ = transfer.is_done_within(turn));
+        let is_done = self.look(self.state.lock().run()?, now())?;
+        if !is_done {
+            STREAK.set((own, LONGEST_TURN.min(2 * turn)));
+        }
+        Ok(is_done)
     }
 
     /// The figures of its latest run, unless that failed.
