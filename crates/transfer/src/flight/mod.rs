@@ -8,6 +8,8 @@
 //! Finishing a chunk or a notice can call back into any transport, so it is never done under a
 //! transport's lock. Pulling a chunk calls nothing.
 
+mod turns;
+
 use std::fmt;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
@@ -18,6 +20,7 @@ use tensorweir_memory::wait::{self, Deadline, GaveUp, Signal, Step};
 use tensorweir_memory::{
     Completion, Count, Error, ErrorKind, Lock, Result, SpanList, Stores, warn,
 };
+pub(crate) use turns::Turns;
 
 use crate::counters::{Role, Tally};
 use crate::limits::MAX_IN_FLIGHT;

@@ -4,7 +4,6 @@
 //! waiter.
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
 use tensorweir_memory::wait::Step;
@@ -13,7 +12,7 @@ use tensorweir_memory::{Error, Lock, SpanList};
 
 use super::{Mapping, verdict};
 use crate::Path;
-use crate::flight::{Chunk, Flight, Leg, Transport};
+use crate::flight::{Chunk, Flight, Leg, Transport, Turns};
 use crate::link::Link;
 use crate::plan::{Direction, Side};
 use crate::protocol::Opened;
@@ -23,7 +22,7 @@ const CHUNK_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
 struct Queue {
-    legs: VecDeque<(Leg, Arc<Opened>)>,
+    legs: Turns<(Leg, Arc<Opened>)>,
     workers: usize,
     closed: Option<Error>,
 }
@@ -54,7 +53,7 @@ impl ByHost {
         let useful = (leg.flight.len_bytes as usize / CHUNK_BYTES).clamp(1, workers::helpers());
         let more = useful.saturating_sub(queue.workers);
         queue.workers += more;
-        queue.legs.push_back((leg, opened.clone()));
+        queue.legs.join(leg, |leg| (leg, opened.clone()));
         drop(queue);
         (0..more).for_each(|_| workers::post(self.clone()));
     }
@@ -62,7 +61,7 @@ impl ByHost {
     pub(crate) fn close(&self, error: &Error) {
         let mut queue = self.queue.lock();
         queue.closed = Some(error.clone());
-        let legs = std::mem::take(&mut queue.legs);
+        let legs = std::mem::take(&mut *queue.legs);
         drop(queue);
         legs.into_iter().for_each(|(leg, _)| leg.fail(error));
     }
@@ -72,7 +71,9 @@ impl ByHost {
         let mut queue = self.queue.lock();
         while let Some((leg, opened)) = queue.legs.pop_front() {
             if let Some(chunk) = leg.pull(CHUNK_BYTES) {
-                queue.legs.extend((!chunk.is_last).then(|| (leg, opened.clone())));
+                if !chunk.is_last {
+                    queue.legs.again((leg, opened.clone()));
+                }
                 drop(queue);
                 self.carry(chunk, &opened);
                 return true;

@@ -16,7 +16,7 @@ use super::wire::{
     MAX_LISTED, MAX_REQUESTS, Message, Offer, Proof, Refusal, Token, WINDOW_BYTES, violation,
 };
 use super::{Event, Shared};
-use crate::flight::{Chunk, Flight, Leg, Notice};
+use crate::flight::{Chunk, Flight, Leg, Notice, Turns};
 use crate::limits::{MAX_OPEN_HANDLES, MAX_QUEUED_NOTIFICATION_BYTES, MAX_QUEUED_NOTIFICATIONS};
 use crate::mapped::Mapping;
 use crate::plan::{Direction, MAX_CHUNK_BYTES, MAX_CHUNK_SPANS, Side};
@@ -98,7 +98,7 @@ pub(crate) struct Asker {
     /// Those of them that wait only for their owner's device, and for how long their legs have.
     unready: HashMap<Handle, (Arc<Opened>, Duration)>,
     /// Each with whether it is a write from a device.
-    legs: VecDeque<(Leg, Token, bool)>,
+    legs: Turns<(Leg, Token, bool)>,
     gathering: VecDeque<(Staged, Token)>,
     asked: VecDeque<Asked>,
     /// Where the payload that is arriving goes first, if it is for a device.
@@ -175,7 +175,7 @@ impl Asker {
     pub(crate) fn stream(&mut self, leg: Leg, token: Token) {
         let gathers =
             leg.segment().is_some_and(|it| it.direction == Direction::Write && it.device.is_some());
-        self.legs.push_back((leg, token, gathers));
+        self.legs.join(leg, |leg| (leg, token, gathers));
     }
 
     /// Notices are sent in the order given.
@@ -228,7 +228,9 @@ impl Asker {
             self.legs.front().filter(|(_, _, kind)| *kind == gathers)?;
             let (leg, token, _) = self.legs.pop_front()?;
             let Some(chunk) = leg.pull(MAX_CHUNK_BYTES) else { continue };
-            self.legs.extend((!chunk.is_last).then_some((leg, token, gathers)));
+            if !chunk.is_last {
+                self.legs.again((leg, token, gathers));
+            }
             let listed = chunk.extent(Side::Remote).pattern.pieces();
             let share = Share { len_bytes: chunk.window.len_bytes, listed };
             self.window.len_bytes += share.len_bytes;
