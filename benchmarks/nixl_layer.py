@@ -28,9 +28,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from contenders import CONTENDERS, Move
-from processes import Pair, Side
+from processes import Pair, Side, isolate
 from report import Cell, _table
-from transfers import isolate, take_turn
+from transfers import take_turn
 from workloads import SETTINGS, SHAPES, Indices, Shape
 
 CONTENDERS["layer"] = ("layer", "Layer")

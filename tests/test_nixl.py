@@ -108,6 +108,22 @@ def test_any_pairs_of_descriptors_move_their_bytes_and_no_others(peer, way):
             assert handle.path == way.path
 
 
+@pytest.mark.parametrize("registrations", [1, 3, 6])
+def test_layers_that_repeat_each_others_blocks_or_nearly(registrations):
+    agent, cache = start("a"), noise(2 * 6 * 100 * 24).reshape(2, 6, 100, 24)
+    register(agent, *cache.reshape(2 * registrations, -1))
+    runs = [np.array([(it.ctypes.data, 24, 0, 24, 100) for it in side]) for side in cache]
+    local, remote = (agent.prep_xfer_dlist(*it, "DRAM") for it in zip(("", "a"), runs, strict=True))
+    rng = np.random.default_rng(0)
+    own, theirs = (np.arange(6)[:, None] * 100 + rng.permutation(99)[:70] for _ in range(2))
+    theirs[2, 69] = 299
+    own, theirs = np.insert(own, 350, 499)[:-1], np.insert(theirs, 350, 499)[:-1]
+    expected = cache.reshape(2, 600, 24).copy()
+    expected[0, own] = expected[1, theirs]
+    finish(agent, agent.make_prepped_xfer("READ", local, own, remote, theirs))
+    assert np.array_equal(cache.ravel(), expected.ravel())
+
+
 def test_pool_memory_by_address_needs_nothing_of_its_owner(child):
     child(load)
     card = child(

@@ -1,5 +1,7 @@
 """The program that drives NIXL, on Tensorweir's layer."""
 
+from typing import Any
+
 from tensorweir.integrations.nixl import install
 
 install()
@@ -11,5 +13,6 @@ from contenders.tensorweir import Tensorweir  # noqa: E402
 class Layer(Nixl, Tensorweir):
     """Its calls are NIXL's. Its tensors and the check of its path are Tensorweir's."""
 
-    def configure(self) -> dict[str, str]:
-        return {"transports": "tcp"} if self.setting == "tcp" else {}
+    def start(self) -> Any:
+        install(transports=["tcp"] if self.setting == "tcp" else None)
+        return super().start()

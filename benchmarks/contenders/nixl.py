@@ -39,7 +39,7 @@ class Nixl(Endpoint):
 
     def start(self) -> Any:
         name = "owner" if self.owner else "caller"
-        self.agent = make_agent(name, self.setting, self.owner, self.is_tuned)
+        self.agent = make_agent(name, self.setting, self.owner, self.is_tuned, self.threads)
         self.agent.register_memory(self.tensors)
         self.lists: dict[Shape, tuple[Any, Any]] = {}
         return self.agent.get_agent_metadata(), self.addresses

@@ -26,9 +26,25 @@ pub(crate) struct Group {
     /// Of every piece while they are equal, and then `lens` has each one's.
     len: u64,
     lens: Vec<u64>,
+    /// Stands for all of the above, until more is added.
+    ready: Option<Selection>,
 }
 
 impl Group {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.local.is_empty() && self.ready.is_none()
+    }
+
+    /// Gives an empty group these pieces.
+    pub(crate) fn start_with(&mut self, blocks: Blocks) {
+        self.ready = Some(blocks.into());
+    }
+
+    #[cold]
+    fn unpack(&mut self, selection: &Selection) {
+        selection.for_each(|remote, local, len| self.extend([local], [remote], len));
+    }
+
     #[inline]
     pub(crate) fn extend(
         &mut self,
@@ -36,6 +52,9 @@ impl Group {
         remote: impl IntoIterator<Item = u64>,
         len: u64,
     ) {
+        if let Some(ready) = self.ready.take() {
+            self.unpack(&ready);
+        }
         let before = self.local.len();
         self.local.extend(local);
         self.remote.extend(remote);
@@ -48,6 +67,9 @@ impl Group {
     }
 
     fn into_selection(mut self) -> Result<Selection> {
+        if let Some(ready) = self.ready {
+            return Ok(ready);
+        }
         if self.len == 0 || !self.lens.is_empty() {
             self.lens.resize(self.local.len(), self.len);
             return Ok(Spans::new(self.remote, self.local, self.lens)?.into());

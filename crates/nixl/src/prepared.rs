@@ -5,10 +5,18 @@
 
 use std::sync::Arc;
 
+use tensorweir_transfer::Blocks;
+
 use crate::pairs::Pairs;
 use crate::remote::Remote;
 use crate::table::{Entry, Resolver};
-use crate::{Desc, Result, Status, Strided};
+use crate::{Desc, Result, Status, Strided, raw};
+
+/// A list with this many runs has little order, and is given room for the worst at once.
+const MANY_RUNS: usize = 1 << 16;
+
+/// Fewer blocks than this are not worth remembering as a [`Choice`].
+const LEAST_CHOICE: usize = 2;
 
 #[derive(Clone, Copy)]
 struct Run {
@@ -88,7 +96,13 @@ impl Runs {
             let count = 1 + rest.iter().take_while(follows).count();
             runs.push((place, offset), len, stride, count as u64)?;
             index += count;
+            if runs.0.len() == MANY_RUNS {
+                let mut roomy = raw::roomy(MANY_RUNS + descs.len() - index);
+                roomy.append(&mut runs.0);
+                runs.0 = roomy;
+            }
         }
+        runs.0.shrink_to_fit();
         Ok(runs)
     }
 
@@ -150,17 +164,76 @@ impl Prepared {
 
     /// Pairs descriptor `own[i]` of this list with `theirs[i]` of the other, of which there are as many.
     pub(crate) fn pair(&self, own: &[u64], other: &Self, theirs: &[u64]) -> Result<Pairs> {
-        let (mut pairs, mut at) = (Pairs::default(), 0);
+        let (mut pairs, mut at, mut latest) = (Pairs::default(), 0, Choice::default());
         while at < own.len() {
             let (local, remote) = (self.run_of(own, at)?, other.run_of(theirs, at)?);
             let len = Pairs::same_len(at, local.len, remote.len)?;
-            let later = own[at + 1..].iter().zip(&theirs[at + 1..]);
+            let group = pairs.between(local.place, remote.place);
+            let (own, theirs) = (&own[at..], &theirs[at..]);
+            let known = group.is_empty().then(|| latest.repeated((local, own), (remote, theirs)));
+            if let Some(blocks) = known.flatten() {
+                at += latest.own.len();
+                group.start_with(blocks);
+                continue;
+            }
             let stays = |&(&own, &theirs): &(&u64, &u64)| local.has(own) && remote.has(theirs);
-            let end = at + 1 + later.take_while(stays).count();
-            let offsets = (local.offsets(&own[at..end]), remote.offsets(&theirs[at..end]));
-            pairs.between(local.place, remote.place).extend(offsets.0, offsets.1, len);
-            at = end;
+            let count = 1 + own[1..].iter().zip(&theirs[1..]).take_while(stays).count();
+            let (own, theirs) = (&own[..count], &theirs[..count]);
+            if group.is_empty() && count >= LEAST_CHOICE && len > 0 {
+                group.start_with(latest.replace((local, own), (remote, theirs))?);
+            } else {
+                group.extend(local.offsets(own), remote.offsets(theirs), len);
+            }
+            at += count;
         }
         Ok(pairs)
+    }
+}
+
+/// Some blocks of two runs, counted from the start of each. Programs mostly choose the same blocks
+/// of every layer, and the layers then share one selection, which is copied and checked once.
+#[derive(Default)]
+struct Choice {
+    own: Vec<u64>,
+    theirs: Vec<u64>,
+    /// With the length of a block and the runs' counts, for which it is known to be right.
+    blocks: Option<(Blocks, (u64, u32, u32))>,
+}
+
+/// A run, and indices into its list.
+type Side<'a> = (Run, &'a [u64]);
+
+impl Choice {
+    fn placed(blocks: &Blocks, local: Run, remote: Run) -> Blocks {
+        let blocks = blocks.clone().local_layout(local.stride, local.offset);
+        blocks.remote_layout(remote.stride, remote.offset)
+    }
+
+    fn replace(&mut self, local: Side<'_>, remote: Side<'_>) -> Result<Blocks> {
+        [self.own, self.theirs] = [local, remote].map(|(run, indices)| {
+            indices.iter().map(|index| index.wrapping_sub(run.first.into())).collect()
+        });
+        let blocks = Blocks::new(local.0.len, &self.theirs, &self.own)?;
+        let (blocks, _) =
+            self.blocks.insert((blocks, (local.0.len, local.0.count, remote.0.count)));
+        Ok(Self::placed(blocks, local.0, remote.0))
+    }
+
+    /// Its blocks in these runs, if that is what the indices start with.
+    fn repeated(&self, local: Side<'_>, remote: Side<'_>) -> Option<Blocks> {
+        let (blocks, sizes) = self.blocks.as_ref()?;
+        let starts_with = |(run, indices): Side<'_>, known: &[u64]| {
+            let difference =
+                |(index, known): (&u64, &u64)| index.wrapping_sub(run.first.into()) ^ known;
+            // In parts, so that the loop is vectorised and a mismatch still ends it early.
+            let mut parts = indices.chunks(64).zip(known.chunks(64));
+            indices.len() >= known.len()
+                && parts
+                    .all(|(a, b)| a.iter().zip(b).map(difference).fold(0, |all, it| all | it) == 0)
+        };
+        let is_same = *sizes == (local.0.len, local.0.count, remote.0.count)
+            && starts_with(local, &self.own)
+            && starts_with(remote, &self.theirs);
+        is_same.then(|| Self::placed(blocks, local.0, remote.0))
     }
 }

@@ -1,8 +1,9 @@
 //! `NixlAgent`: an agent, and its exchange of metadata.
 
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList};
-use tensorweir_nixl::{self as nixl, Exchange, Kind, Operation, Result, raw};
+use tensorweir_nixl::{self as nixl, Exchange, Form, Kind, Operation, Result, raw};
 
 use super::descs::{Descs, Rows, kind};
 use super::handles::{Prepared, Request};
@@ -127,6 +128,9 @@ impl Agent {
         message: Any,
     ) -> PyResult<Request> {
         let (name, message) = (name(agent)?, octets("a notification", message)?);
+        if (local.0.form, remote.0.form) != (Form::Transfer, Form::Transfer) {
+            return Err(PyTypeError::new_err("a transfer takes two lists of type nixlXferDList"));
+        }
         let descs = local.0.rows.len();
         let request = sized(agent.py(), descs, || {
             self.agent.describe(operation(code), &local.0, (&remote.0, &name), &message)

@@ -228,12 +228,8 @@ class nixl_agent:
         backends: Backends = (),
     ) -> nixl_xfer_handle:
         """A "READ" or a "WRITE" between two whole lists."""
-        return self._using(backends).describe(
-            _OPERATIONS[operation],
-            _lists.expect(nixlXferDList, local_descs),
-            _lists.expect(nixlXferDList, remote_descs),
-            remote_agent,
-            notif_msg,
+        return (self._using(backends) if backends else self._core).describe(
+            _OPERATIONS[operation], local_descs, remote_descs, remote_agent, notif_msg
         )
 
     def transfer(self, handle: nixl_xfer_handle, notif_msg: Text = b"") -> str:

@@ -1,6 +1,7 @@
 """Descriptor lists, and making them from what programs have."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -83,25 +84,19 @@ class Unfit(TypeError):
 
 def make(cls: type[List], descs: Any, mem_type: str | None) -> List:
     """A list of this class from tuples, an N x 3 array, a torch tensor or a list of tensors."""
-    if isinstance(descs, NixlDescs):
-        return expect(cls, descs)
-    # Nothing is a tensor unless the program has imported torch.
-    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-    if isinstance(descs, np.ndarray):
-        if descs.shape[1:] != (3,):
-            raise Unfit(f"an array of descriptors must be N x 3, not {descs.shape}")
-    elif isinstance(descs, tensor):
-        return _of_tensors(cls, [descs])
-    elif len(descs) == 0:
-        raise IndexError("the list of descriptors is empty")
-    elif isinstance(descs[0], tuple):
+    if isinstance(descs, list):
+        if not descs:
+            raise IndexError("the list of descriptors is empty")
+        if not isinstance(descs[0], tuple):
+            return _of_tensors(cls, descs)
         if len(descs[0]) != (width := 3 if cls is nixlXferDList else 4):
             raise Unfit(f"a {cls.__name__} takes tuples of {width}, not of {len(descs[0])}")
-        descs = descs if isinstance(descs, list) else list(descs)
-    elif all(isinstance(item, tensor) for item in descs):
-        return _of_tensors(cls, descs)
-    else:
-        raise Unfit("descriptors must be tuples, the rows of an array, or torch tensors")
+    elif isinstance(descs, NixlDescs):
+        return expect(cls, descs)
+    elif not isinstance(descs, np.ndarray):
+        return make(cls, list(descs) if isinstance(descs, Sequence) else [descs], mem_type)
+    elif descs.shape[1:] != (3,):
+        raise Unfit(f"an array of descriptors must be N x 3, not {descs.shape}")
     if mem_type is None:
         raise Unfit('descriptors that are not tensors need a mem_type, such as "DRAM"')
     return cls(MEMORY_TYPES[mem_type], descs)
@@ -114,6 +109,10 @@ def expect(cls: type[List], descs: object) -> List:
 
 
 def _of_tensors(cls: type[List], tensors: Any) -> List:
+    # Nothing is a tensor unless the program has imported torch.
+    tensor_class = getattr(sys.modules.get("torch"), "Tensor", ())
+    if not all(isinstance(item, tensor_class) for item in tensors):
+        raise Unfit("descriptors must be tuples, the rows of an array, or torch tensors")
     device = tensors[0].device
     if device.type not in ("cpu", "cuda") or any(it.device != device for it in tensors):
         raise Unfit("the tensors of one list must all be on the CPU, or on one GPU")
