@@ -3,13 +3,14 @@
 import importlib
 import inspect
 import pickle
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from harness import KIB, eventually, here, noise
+from harness import KIB, PATIENCE_S, eventually, here, noise
 from nixl_programs import await_notifs, enrol, finish, load, start
 
 BLOCK, BLOCKS, LAYERS = 4 * KIB, 64, 6
@@ -334,6 +335,10 @@ def test_writing_slices_from_threads_as_sglang_does(compare):
 
 
 def test_torch_tensors(spawn_host):
+    def import_torch():
+        sys.pycache_prefix = None  # Its installed bytecode saves many seconds.
+        importlib.import_module("torch")
+
     def program(package):
         import torch
 
@@ -353,6 +358,8 @@ def test_torch_tensors(spawn_host):
         )
 
     child = spawn_host()
+    child.start(import_torch)
+    child.result(4 * PATIENCE_S)
     child(load, False)
     results = child(program, "tensorweir.integrations.nixl")
     assert results == child(program, "nixl")
