@@ -14,10 +14,10 @@ import sys
 from pathlib import Path
 
 from processes import isolate
-from surveys import Finding, caches, exchanges, reads, startup
+from surveys import Finding, actors, caches, exchanges, pulls, reads, startup
 from surveys.readers import RUST_READER
 
-SURVEYS = (startup, reads, exchanges, caches)
+SURVEYS = (startup, reads, pulls, actors, exchanges, caches)
 TITLES = {"peer": "Beside peers", "limit": "Beside limits", "growth": "Growth"}
 
 

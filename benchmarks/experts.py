@@ -22,6 +22,7 @@ import torch.distributed as dist
 
 import tensorweir as tw
 from moe_layers import Shape, passes, race, through_all_to_all, through_tensorweir, verdict
+from processes import isolate
 
 SHAPES = [
     Shape(1, 2048, 128, 8),
@@ -177,25 +178,12 @@ def as_rank(options: argparse.Namespace) -> None:
 
 
 def launch(ranks: int, folder: str) -> None:
-    isolate = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     # One slot for each core, so that Open MPI yields only when there are more ranks than that.
     slots = f"localhost:{len(os.sched_getaffinity(0))}"
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-    mpirun += [
-        "--host",
-        slots,
-        "-n",
-        str(ranks),
-        "--mca",
-        "btl",
-        "self,vader",
-        "--mca",
-        "pml",
-        "ob1",
-    ]
-    env = os.environ | TUNED_ALLOCATOR
-    env |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "BENCHMARK_FOLDER": folder}
-    subprocess.run([*isolate, *mpirun, sys.executable, *sys.argv], env=env, check=True)
+    mpirun += f"--host {slots} -n {ranks} --mca btl self,vader --mca pml ob1".split()
+    env = os.environ | TUNED_ALLOCATOR | {"BENCHMARK_FOLDER": folder}
+    subprocess.run([*mpirun, sys.executable, *sys.argv], env=env, check=True)
 
 
 def main() -> None:
@@ -207,6 +195,7 @@ def main() -> None:
     options = parser.parse_args()
     if "BENCHMARK_FOLDER" in os.environ:
         return as_rank(options)
+    isolate()
     with tempfile.TemporaryDirectory() as folder:
         for ranks in options.ranks:
             launch(ranks, folder)

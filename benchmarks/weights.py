@@ -10,8 +10,6 @@ Tied tensors move once for every contender. The ranks run in a network with only
 """
 
 import argparse
-import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -24,6 +22,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import tensorweir as tw
 from moe_layers import race, verdict
+from processes import isolate
 
 MODELS = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 CASES = {"whole": (1, 2.0), "resharded": (2, 3.0)}
@@ -144,11 +143,8 @@ def main() -> None:
 
         files = ["config.json", "model.safetensors"]
         folders = [snapshot_download(MODELS[it], allow_patterns=files) for it in options.models]
-        isolate = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-        env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        command = [*isolate, sys.executable, *sys.argv, "--folders", *folders]
-        sys.exit(subprocess.run(command, env=env).returncode)
-
+        sys.orig_argv += ["--folders", *folders]
+    isolate()
     import transformers
 
     transformers.logging.disable_progress_bar()

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from processes import Process
-from surveys import Finding, Wanted, alternate, growth
+from surveys import Finding, Wanted, alternate, growth, peak_mib
 from surveys.pieces import equal, mixed
 from workloads import MIB, Bytes
 
 SHARE = 0.6
+LOOP = "a loop by hand"
 CASES = {
     "3,000 blocks of 1,001 bytes": equal(3000, 1001),
     "30,000 blocks of 1,001 bytes": equal(30_000, 1001),
@@ -80,8 +81,10 @@ def survey(is_wanted: Wanted) -> Iterator[Finding]:
             name = f"cache, {'in-place' if writes else 'read'} sweep: {case}"
             if is_wanted(name):
                 with closing(Process(name)) as process:
+                    process.call(peak_mib)
                     ours, loop = process.call(_race, case, writes).values()
-                found[case] = Finding(name, "Python", ours, "a loop by hand", loop, "limit")
+                    peak = process.call(peak_mib)
+                found[case] = Finding(name, "Python", ours, LOOP, loop, "limit", peak_mib=peak)
                 yield found[case]
                 if small := found.get(TENTHS.get(case, "")):
-                    yield from growth(small, found[case], 10)
+                    yield from growth(small, found[case])

@@ -1,13 +1,11 @@
 """Dispatch + combine on odd shapes, beside gloo with a tuned allocator."""
 
 import ctypes
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any
 
-from processes import Process
-from surveys import Finding, Wanted, growth, together
+from surveys import Finding, Wanted, as_ranks, growth
+from workloads import MIB
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 # Ranks, and tokens, hidden size, experts and top-k.
@@ -22,11 +20,7 @@ CASES = [
 ]
 
 
-def _rank(side: Any, rank: int) -> None:
-    side.rank = rank
-
-
-def _race(side: Any, store: str, ranks: int, sizes: tuple[int, ...], path: str) -> dict[str, float]:
+def _race(side: Any, sizes: tuple[int, ...], path: str) -> tuple[dict[str, float], float]:
     import torch.distributed as dist
 
     import moe_layers
@@ -34,13 +28,14 @@ def _race(side: Any, store: str, ranks: int, sizes: tuple[int, ...], path: str) 
 
     ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
     ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
-    dist.init_process_group("gloo", f"file://{store}", rank=side.rank, world_size=ranks)
+
     shape = moe_layers.Shape(*sizes)
     layers = {
         "ours": moe_layers.through_tensorweir(tw.torch.ExpertScope(transports=[path]), shape),
         "gloo": moe_layers.through_all_to_all(dist.all_to_all_single, shape),
     }
-    return moe_layers.race(moe_layers.passes(layers, shape.batch(side.rank), False), 3)
+    times = moe_layers.race(moe_layers.passes(layers, shape.batch(side.rank), False), 3)
+    return times, sum(row.peak for row in tw.usage() if row.resource == "pool_bytes") / MIB
 
 
 def survey(is_wanted: Wanted) -> Iterator[Finding]:
@@ -51,14 +46,9 @@ def survey(is_wanted: Wanted) -> Iterator[Finding]:
             name = name.format(path, ranks, tokens, *rest)
             if not is_wanted(name):
                 continue
-            with ExitStack() as stack:
-                store = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store"
-                processes = [Process(f"rank {rank}") for rank in range(ranks)]
-                for rank, process in enumerate(processes):
-                    stack.callback(process.close)
-                    process.call(_rank, rank)
-                times = together(processes, _race, store, ranks, (tokens, *rest), path)[0]
-            found[tokens] = Finding(name, "Python", times["ours"], "gloo", times["gloo"])
+            times, peak = as_ranks(ranks, _race, (tokens, *rest), path)[0]
+            ours, gloo = times.values()
+            found[tokens] = Finding(name, "Python", ours, "gloo", gloo, peak_mib=peak)
             yield found[tokens]
             if small := found.get(tokens / 10):
-                yield from growth(small, found[tokens], 10)
+                yield from growth(small, found[tokens])

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,10 +25,14 @@ class Reader:
         self.buffers: list[Bytes] = []
         self.reads: list[Callable[[], object]] = []
 
+    @staticmethod
+    def can_do(work: Work) -> bool:
+        return True
+
     def allocate(self) -> Bytes:
         return np.empty(self.work.buffer_bytes, np.uint8)
 
-    def own(self) -> tuple[Any, int]:
+    def own(self) -> tuple[Any, int | None]:
         """What a caller needs to connect, and the digest that it must find."""
         buffer, noise = self.allocate(), np.frombuffer(os.urandom(MIB + 1), np.uint8)
         for start in range(0, len(buffer), len(noise)):
@@ -152,6 +157,28 @@ class Rust(Python):
         return set(self.ask("digests"))
 
 
+class Command(Reader):
+    """`tensorweir bench`, which has its own owner and checks its own bytes."""
+
+    @staticmethod
+    def can_do(work: Work) -> bool:
+        is_even = work.form == "blocks" or len(work.lengths) == 1
+        return is_even and work.threads == work.peers == 1 and not work.tenth
+
+    def own(self) -> tuple[None, None]:
+        return None, None
+
+    def connect(self, card: Any) -> None:
+        pass
+
+    def run(self) -> tuple[float, float]:
+        work, way = self.work, {"pool": "", "plain": "-m plain", "tcp": "-m plain -t tcp"}
+        options = f"-s {work.lengths[0]} -b {len(work.lengths)} -n {work.repeats} --depth 1"
+        command = f"-m tensorweir bench --json -o read {options} {way[self.setting]}".split()
+        [result] = json.loads(subprocess.check_output([sys.executable, *command]))["results"]
+        return 0, result["seconds"]
+
+
 class Nixl(Reader):
     """With UCX's defaults. It registers the buffer whole, and reposts one request."""
 
@@ -204,7 +231,7 @@ class Layer(Nixl):
 
         super().__init__(work, setting)
         self.tw = tw
-        nixl.install()
+        nixl.install(transports=["tcp"] if setting == "tcp" else None)
 
     allocate = Python.allocate
 
@@ -212,8 +239,7 @@ class Layer(Nixl):
 class Copy(Reader):
     """One thread's `memcpy` of as many bytes, in one piece."""
 
-    def publish(self, buffer: Bytes) -> Any:
-        return None
+    own = Command.own
 
     def prepare(self, card: Any, buffer: Bytes) -> Callable[[], object]:
         target, source = buffer[: self.work.nbytes], np.ones(self.work.nbytes, np.uint8)

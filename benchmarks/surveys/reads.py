@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from processes import ContenderError, Process
-from surveys import Finding, Wanted, alternate, growth, readers, together
+from surveys import Finding, Wanted, alternate, growth, peak_mib, readers, together
 from surveys.pieces import WORKS, Work
 from workloads import KIB, SETTINGS
 
@@ -15,6 +15,7 @@ OURS = {
     "Python": readers.Python,
     "asyncio": readers.Asyncio,
     "NIXL layer": readers.Layer,
+    "command": readers.Command,
 }
 PEERS = {"NIXL": readers.Nixl, "tuned NIXL": readers.TunedNixl}
 COPY = "memcpy"
@@ -41,7 +42,8 @@ class Team:
             stack.callback(process.close)
         owner, *self.callers = self.all
         together(self.all, _make, contender, work.name, setting)
-        card, self.digest = owner.call(_call, "own") if contender != COPY else (None, 0)
+        together(self.all, peak_mib)
+        card, self.digest = owner.call(_call, "own")
         together(self.callers, _call, "connect", card)
         self.signal(signal.SIGSTOP)
 
@@ -57,21 +59,23 @@ class Team:
         seconds: float = (max(ends) - min(starts)) / self.work.repeats
         return seconds
 
-    def check(self) -> None:
+    def finish(self) -> float:
+        """Checks the bytes, and returns the MiB that its processes have taken."""
         self.signal(signal.SIGCONT)
+        peak: float = sum(together(self.all, peak_mib))
         found = set().union(*together(self.callers, _call, "digests"))
         self.signal(signal.SIGSTOP)
-        if self.name != COPY and found != {self.digest}:
+        if self.digest is not None and found != {self.digest}:
             raise ContenderError(f"{self.name} delivered wrong bytes for {self.work.name}")
+        return peak
 
 
-def race(work: Work, setting: str, contenders: list[str]) -> dict[str, float]:
+def race(work: Work, setting: str, contenders: list[str]) -> tuple[dict[str, float], ...]:
+    """Each contender's seconds, and its MiB."""
     with ExitStack() as stack:
         teams = [Team(stack, name, work, setting) for name in contenders]
         times = alternate({team.name: team.seconds for team in teams}, rounds=3)
-        for team in teams:
-            team.check()
-        return times
+        return times, {team.name: team.finish() for team in teams}
 
 
 def compare(work: Work, setting: str, interfaces: list[str]) -> Iterator[Finding]:
@@ -79,13 +83,13 @@ def compare(work: Work, setting: str, interfaces: list[str]) -> Iterator[Finding
     if work.nbytes < LARGE_BYTES:
         heats = [[*interfaces, *PEERS, COPY]]
     else:
-        trial = race(work, setting, list(PEERS))
+        trial, _ = race(work, setting, list(PEERS))
         heats = [[it, min(trial, key=trial.__getitem__)] for it in interfaces]
     for heat in heats:
-        times = race(work, setting, heat)
+        times, peaks = race(work, setting, heat)
         peer = min(times.keys() & PEERS, key=times.__getitem__)
-        for interface in filter(OURS.__contains__, times):
-            yield Finding(name, interface, times[interface], peer, times[peer])
+        for ours in filter(OURS.__contains__, times):
+            yield Finding(name, ours, times[ours], peer, times[peer], peak_mib=peaks[ours])
         if COPY in times and setting == "pool" and work.nbytes > 64 * KIB:
             best = min(times.keys() & OURS, key=times.__getitem__)
             yield Finding(name, best, times[best], COPY, times[COPY], "limit")
@@ -95,10 +99,11 @@ def survey(is_wanted: Wanted) -> Iterator[Finding]:
     for setting in SETTINGS:
         found: dict[tuple[str, str], Finding] = {}
         for work in WORKS.values():
-            interfaces = [it for it in OURS if is_wanted(f"{setting}: {work.name}, {it}")]
+            able = (name for name, reader in OURS.items() if reader.can_do(work))
+            interfaces = [it for it in able if is_wanted(f"{setting}: {work.name}, {it}")]
             for finding in compare(work, setting, interfaces) if interfaces else ():
                 yield finding
                 if finding.kind == "peer":
                     found[work.name, finding.interface] = finding
                     if small := found.get((work.tenth, finding.interface)):
-                        yield from growth(small, finding, 10)
+                        yield from growth(small, finding)
