@@ -47,7 +47,7 @@ pub static COPY_THREADS: Setting = Setting::new("copy_threads", Kind::Number(1..
 
 /// How many TCP connections to one peer share a large transfer.
 pub static TCP_STREAMS: Setting =
-    Setting::new("tcp_streams", Kind::Number(1..=16), || (system::cores() as u64 / 4).clamp(1, 4));
+    Setting::new("tcp_streams", Kind::Number(1..=16), || (system::cores() as u64 / 4).clamp(2, 4));
 
 /// The value of [`POLLERS`] that gives each NIC its own.
 pub const PER_NIC: u64 = 0;
