@@ -264,6 +264,49 @@ def test_a_weight_that_moves_fails_its_update_unless_it_is_copied(trainer, worke
     assert_same(target.state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize(
+    ("changed", "cause"),
+    [
+        (Slice(torch.ones(2, dtype=torch.int64), (2,)), "placement of 'w' has changed"),
+        (Slice(torch.full((2,), 0.5), (0,)), "dtype of 'w' has changed"),
+    ],
+    ids=["placement", "dtype"],
+)
+def test_a_copied_weight_that_the_manifest_no_longer_describes_fails_its_update(
+    trainer, changed, cause
+):
+    state = {"w": Slice(torch.ones(2, dtype=torch.int64), (0,))}
+    published = publish(trainer, state, copy=True)
+    with pytest.raises(ValueError, match=cause), published.updating():
+        state["w"] = changed
+
+
+def test_a_strided_target_is_left_alone_after_an_interrupted_wait(job):
+    class Interrupted(torch.Tensor):
+        def copy_(self, _):
+            copies.append(self)
+            raise KeyboardInterrupt
+
+    copies, job.target = [], torch.zeros(6, 2).t().as_subclass(Interrupted)
+    started = job.pull()
+    with pytest.raises(KeyboardInterrupt):
+        started.wait()
+    assert started.partly_overwritten
+    del started
+    gc.collect()
+    time.sleep(A_WHILE_S)
+    assert len(copies) == 1
+
+
+def test_a_strided_target_that_is_freed_meanwhile_fails_the_pull(job):
+    job.target = torch.zeros(6, 2).t()
+    started = job.pull()
+    job.target.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="'w' was freed during the pull"):
+        started.wait()
+    assert started.partly_overwritten
+
+
 def test_nothing_is_held_afterwards(trainer, worker):
     gc.collect()
     before = held("published weights"), held("pulled weights")

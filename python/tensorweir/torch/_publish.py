@@ -61,7 +61,7 @@ class Published:
         later update has ended. On a GPU, the new version is served once the work that is then on
         the current stream has run.
         """
-        self._native.begin(self.version + 1 if version is None else natural("version", version))
+        self._native.begin(natural("version", self.version + 1 if version is None else version))
         try:
             yield
             if self._served:
@@ -75,9 +75,15 @@ class Published:
         if [part.name for part in sources] != [part.name for part, _ in self._served]:
             raise ValueError("the names of the weights have changed; publish them again")
         copied: dict[int, Hashable] = {}
-        for (name, source, _), ((_, served, _), is_copy) in zip(sources, self._served, strict=True):
-            if source.shape != served.shape:
-                raise ValueError(f"the shape of {name!r} has changed; publish the weights again")
+        for (name, source, place), (part, is_copy) in zip(sources, self._served, strict=True):
+            served = part.tensor
+            if source.shape != served.shape or place != part.placement:
+                raise ValueError(
+                    f"the shape or placement of {name!r} has changed; publish the weights again"
+                )
+            is_cast = source.is_floating_point() and served.is_floating_point()
+            if source.dtype != served.dtype and not is_cast:
+                raise ValueError(f"the dtype of {name!r} has changed; publish the weights again")
             if is_freed(source):
                 raise ValueError(
                     f"the storage of {name!r} has been freed; of a model under FSDP, publish the "

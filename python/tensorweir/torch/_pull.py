@@ -20,7 +20,9 @@ class _Staging:
     """Contiguous stand-ins for tensors that are not, which are filled when a pull has succeeded."""
 
     def __init__(self) -> None:
-        self.pairs: dict[Hashable, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.pairs: dict[Hashable, tuple[str, torch.Tensor, torch.Tensor]] = {}
+        self.is_attended = False
+        """Once the caller has waited or cancelled, only its own calls may write the target."""
         self._lock = threading.Lock()
 
     def stand_in(self, part: Part) -> Part:
@@ -33,18 +35,24 @@ class _Staging:
             raise ValueError(f"{name!r}: an expanded tensor cannot be written")
         if (key := identity(tensor)) not in self.pairs:
             if tensor.is_cpu:
-                self.pairs[key] = tensor, empty(tensor.shape, tensor.dtype, name="pulled weights")
+                staged = empty(tensor.shape, tensor.dtype, name="pulled weights")
             else:
-                self.pairs[key] = tensor, tensor.new_empty(tensor.shape)
-        return part._replace(tensor=self.pairs[key][1])
+                staged = tensor.new_empty(tensor.shape)
+            self.pairs[key] = name, tensor, staged
+        return part._replace(tensor=self.pairs[key][2])
 
     def settle(self, pull: _native.Pull) -> None:
         """For a pull that is over."""
         with self._lock, torch.inference_mode():
             pairs = self.pairs.values() if pull.version is not None else ()
-            for tensor, staged in pairs:
+            for name, tensor, staged in pairs:
+                if is_freed(tensor):
+                    raise ValueError(
+                        f"the storage of {name!r} was freed during the pull; the target is partly "
+                        "overwritten, and must be pulled again before it is used"
+                    )
                 tensor.copy_(staged)
-            for device in {tensor.device for tensor, _ in pairs if tensor.is_cuda}:
+            for device in {tensor.device for _, tensor, _ in pairs if tensor.is_cuda}:
                 torch.cuda.current_stream(device).synchronize()
             self.pairs.clear()
 
@@ -54,7 +62,7 @@ class _Staging:
                 pull.wait(None)
             self.settle(pull)
 
-        if self.pairs:
+        if self.pairs and not self.is_attended:
             threading.Thread(target=settle, name="tw-settle", daemon=True).start()
 
 
@@ -68,6 +76,7 @@ class Pull:
 
     def wait(self, timeout: float | None = None) -> int:
         """Returns the version that the whole target has, or raises. A timeout or Ctrl-C cancels."""
+        self._staging.is_attended = True
         try:
             return self._native.wait(timeout)
         finally:
@@ -77,11 +86,13 @@ class Pull:
     def done(self) -> bool:
         """Whether it is over, well or badly; `wait` then tells which."""
         if is_done := self._native.done():
+            self._staging.is_attended = True
             self._staging.settle(self._native)
         return is_done
 
     def cancel(self) -> None:
         """Stops it, and returns once it no longer touches the target."""
+        self._staging.is_attended = True
         self._native.cancel()
         self._staging.settle(self._native)
 
@@ -96,7 +107,8 @@ class Pull:
     @property
     def partly_overwritten(self) -> bool:
         """Whether it has begun to write the target, and has not succeeded."""
-        return self._native.partly_overwritten
+        is_unsettled = self._native.version is not None and bool(self._staging.pairs)
+        return self._native.partly_overwritten or is_unsettled
 
     @property
     def paths(self) -> list[str]:

@@ -10,7 +10,8 @@ use tensorweir::weights::{self, Shard, Weight};
 use crate::export::{Watched, export_one};
 
 /// Where a tensor lies in the whole of its name.
-#[pyclass(frozen, module = "tensorweir._native")]
+#[pyclass(frozen, eq, module = "tensorweir._native")]
+#[derive(PartialEq)]
 struct Placement(weights::Placement);
 
 #[pymethods]
