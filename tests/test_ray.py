@@ -8,6 +8,7 @@ import runpy
 import signal
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -27,7 +28,8 @@ def start_cluster():
 
     import tensorweir.integrations.ray
 
-    tensorweir.integrations.ray.install()
+    tensorweir.integrations.ray.install(transports=("SHM", "TCP"), timeout=45)
+    tensorweir.integrations.ray.install(transports=["shm", "tcp"], timeout=45.0)
     tensorweir.integrations.ray.install()
     head = ray.init(
         _node_ip_address="127.0.0.1",
@@ -53,6 +55,13 @@ def start_cluster():
 
     @ray.remote(num_cpus=0, max_concurrency=2)
     class Actor:
+        def __init__(self, needs_engine):
+            from tensorweir.integrations import ray as integration
+
+            integration.Engine = mock.Mock(wraps=tw.Engine)
+            if needs_engine:
+                integration.engine()
+
         @ray.method(tensor_transport="tensorweir")
         def make(self, function, *args):
             return function(*args)
@@ -61,7 +70,7 @@ def start_cluster():
             return function(*args)
 
     here.near, here.far = (
-        Actor.options(resources={f"node:{address}": 0.01}).remote()
+        Actor.options(resources={f"node:{address}": 0.01}).remote(address == SECOND_NODE)
         for address in ("127.0.0.1", SECOND_NODE)
     )
     # Both import torch at the same time.
@@ -153,6 +162,40 @@ def test_an_actor_listens_on_its_nodes_address(driver):
         return [host for host, _ in addresses], target.tolist()
 
     assert driver(run) == ([SECOND_NODE], [1, 1, 1])
+
+
+def test_the_options_reach_every_engine_even_one_made_in_a_constructor(driver):
+    def options():
+        from tensorweir.integrations import ray as integration
+
+        integration.engine()
+        return integration.Engine.call_args.kwargs
+
+    assert driver(lambda: get([it.run.remote(options) for it in (here.near, here.far)])) == [
+        {"host": host, "transports": ["shm", "tcp"], "timeout": 45}
+        for host in ("127.0.0.1", SECOND_NODE)
+    ]
+
+
+def test_wrong_options_and_tensors_are_refused_where_they_are_given(driver):
+    def run():
+        import ray
+
+        from tensorweir.integrations.ray import install
+
+        nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])
+        for call, cause in [
+            (lambda: install(transports="tcp"), "a list of names"),
+            (lambda: install(transports=["nccl"]), "must be some of"),
+            (lambda: install(timeout="30"), "a number of seconds"),
+            (lambda: install(timeout=0), "more than zero"),
+            (lambda: install(timeout=1), "with other options"),
+            (lambda: ray.put(nested, _tensor_transport="tensorweir"), "nested or quantized"),
+        ]:
+            with pytest.raises((TypeError, ValueError), match=cause):
+                call()
+
+    driver(run)
 
 
 def test_memory_is_released_with_the_last_reference(driver):

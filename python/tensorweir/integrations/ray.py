@@ -4,6 +4,8 @@ After `install()`, the tensors that a method with `tensor_transport="tensorweir"
 they are, and whoever needs them reads them from there.
 """
 
+import json
+import numbers
 import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +13,8 @@ from typing import Any, ClassVar
 
 import ray
 import torch
+from ray._private import worker
+from ray.experimental import internal_kv
 from ray.experimental.rdt import util
 from ray.experimental.rdt.tensor_transport_manager import (
     CommunicatorMetadata,
@@ -21,11 +25,12 @@ from ray.experimental.rdt.tensor_transport_manager import (
 
 from .._native import Engine, Handle, Read, Region, Transfer
 from ..torch._memory import empty
-from ..torch._storage import identity, is_freed, is_plain, resized_by_fsdp
+from ..torch._storage import has_memory, identity, is_freed, is_plain, resized_by_fsdp
 
 __all__ = ["engine", "install"]
 
 _NAME = "TENSORWEIR"
+_PATHS = {"cuda-ipc", "shm", "rdma", "tcp"}
 
 
 @dataclass(kw_only=True)
@@ -64,8 +69,9 @@ class _Transport(TensorTransportManager):
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         with self._lock:
             if host not in self._engines:
-                is_listening = {"tcp", "rdma"} & {*self.options.get("transports", ["tcp"])}
-                self._engines[host] = Engine(host=host if is_listening else None, **self.options)
+                options = self.options or _job_options()
+                is_listening = {"tcp", "rdma"} & {*options.get("transports", ["tcp"])}
+                self._engines[host] = Engine(host=host if is_listening else None, **options)
             return self._engines[host]
 
     def tensor_transport_backend(self) -> str:
@@ -96,8 +102,11 @@ class _Transport(TensorTransportManager):
         served: list[torch.Tensor] = []
         slots = []
         for tensor in rdt_object:
-            if tensor.layout != torch.strided or is_freed(tensor):
-                raise ValueError("Tensorweir cannot send a sparse tensor, or one that was freed")
+            if not has_memory(tensor) or is_freed(tensor):
+                raise ValueError(
+                    "Tensorweir cannot send a sparse, nested or quantized tensor, or one that was "
+                    "freed"
+                )
             slots.append(slot_of.setdefault(identity(tensor), len(served)))
             if slots[-1] == len(served):
                 source = tensor.detach()
@@ -191,6 +200,40 @@ def _allocate(shape: Sequence[int], dtype: Any, device: torch.device | str) -> t
     return torch.empty(shape, dtype=dtype, device=device)
 
 
+def _job_key() -> str:
+    return f"tensorweir options of job {ray.get_runtime_context().get_job_id()}"
+
+
+def _job_options() -> dict[str, Any]:
+    """The driver's. Ray sends an actor the transport only after its constructor, or never."""
+    stored = internal_kv._internal_kv_get(_job_key()) if ray.is_initialized() else None
+    return json.loads(stored) if stored else {}
+
+
+def _checked_options(
+    transports: Sequence[str] | None, nics: Sequence[str] | None, timeout: float | None
+) -> dict[str, Any]:
+    """Refuses here what would otherwise fail in every actor. Only those know their NICs."""
+    for what, names in ("transports", transports), ("nics", nics):
+        if isinstance(names, str):
+            raise TypeError(f"{what} must be a list of names such as [{names!r}], not str")
+    options: dict[str, Any] = {}
+    if transports is not None:
+        options["transports"] = [str(name).strip().lower() for name in transports]
+        if not options["transports"] or not _PATHS.issuperset(options["transports"]):
+            known = ", ".join(sorted(_PATHS))
+            raise ValueError(f"transports must be some of {known}, not {options['transports']}")
+    if nics is not None:
+        options["nics"] = [str(name) for name in nics]
+    if timeout is not None:
+        if not isinstance(timeout, numbers.Real):
+            raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
+        if not float(timeout) > 0:
+            raise ValueError(f"timeout must be more than zero, not {timeout}")
+        options["timeout"] = float(timeout)
+    return options
+
+
 def install(
     *,
     transports: Sequence[str] | None = None,
@@ -201,15 +244,22 @@ def install(
 
     Call it before defining the actors' classes, in the process that will create them.
     """
-    given = {"transports": transports, "nics": nics, "timeout": timeout}
-    options = {name: value for name, value in given.items() if value is not None}
+    options = _checked_options(transports, nics, timeout)
     if (known := util.transport_manager_info.get(_NAME)) is not None:
-        if options and options != getattr(known.transport_manager_class, "options", None):
+        installed = getattr(known.transport_manager_class, "options", None)
+        if options and options != (installed or _job_options()):
             raise ValueError("Tensorweir is installed in Ray already, with other options")
         return
     # Ray sends the class to each actor: this one by value, with its options.
     transport = type("TensorweirTransport", (_Transport,), {"options": options})
     util.register_tensor_transport(_NAME, ["cpu", "cuda"], transport, torch.Tensor)
+
+    def tell_job() -> None:
+        if options and worker.global_worker.mode == worker.SCRIPT_MODE:
+            internal_kv._internal_kv_put(_job_key(), json.dumps(options))
+
+    worker._post_init_hooks.append(tell_job)
+    tell_job()
 
 
 def engine() -> Engine:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from .. import _native
+from ._storage import has_memory
 
 State: TypeAlias = Mapping[str, Any] | torch.nn.Module
 
@@ -80,7 +81,7 @@ def parts(state: State) -> Iterator[Part]:
 
 
 def _checked(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+    if not has_memory(tensor):
         raise ValueError(f"{name!r}: a sparse, nested or quantized tensor has no plain memory")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"{name!r}: a {type(tensor).__name__} only wraps its values; unwrap it")

@@ -12,6 +12,11 @@ def identity(tensor: torch.Tensor) -> Hashable:
     return tensor.device, tensor.data_ptr(), view
 
 
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Whether its values are in one storage and nowhere else."""
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its bytes are its values, in order."""
     return tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj())
