@@ -132,3 +132,8 @@ def test_a_server_fails_with_its_client_unless_it_is_kept():
         assert re.match("error: the server: .*limit of 4 MiB", complaint)
         assert len(report("bench", "--connect", token, *BRIEF)["results"]) == 2
         assert server.poll() is None
+
+
+def test_closed_standard_streams_are_not_taken_for_its_own_descriptors():
+    closing = ["sh", "-c", 'exec "$@" <&- >&-', "sh"]
+    assert run("bench", "--sizes=4k", "--iterations=1", prefix=closing) == (0, "", "")
