@@ -45,6 +45,13 @@ def test_it_reports_what_a_process_really_gets(child):
     assert {"settings", "system", "descriptors", "memlock", "nic", "gpu"} <= found.keys()
 
 
+def test_a_path_that_a_limit_blocks_has_that_limit_as_its_remedy():
+    found = findings(env={"TENSORWEIR_LIMIT_POOL_BYTES": "1"}, status=1)
+    blocked = [it for it in found["path"] if "pool_bytes" in it["finding"]]
+    assert blocked
+    assert all("raise the limit" in it["remedy"] for it in blocked)
+
+
 def test_tight_limits_are_warnings_that_fail_only_a_strict_run():
     # In a user namespace not even root may lock more than its limit.
     prefix = ["unshare", "-r", "prlimit", "--nofile=256:512", "--memlock=65536"]

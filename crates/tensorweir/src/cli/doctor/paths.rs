@@ -9,11 +9,12 @@ use tensorweir_memory::status::Process;
 use super::report::{Finding, Report};
 use crate::cli::bench::{Buffer, Client, Direction, Partner, Place};
 use crate::cli::output::Outcome;
-use crate::{Device, Engine, EngineOptions, Path, Result};
+use crate::{Device, Engine, EngineOptions, ErrorKind, Path, Result};
 
 const CHECK: &str = "path";
 const TRIAL_BYTES: usize = 64 << 10;
 const TIMEOUT: Duration = Duration::from_secs(10);
+const SHORTAGE_REMEDY: &str = "raise the limit that it names, or free what holds it";
 
 /// What the other checks have found.
 pub(super) struct Machine {
@@ -97,7 +98,11 @@ impl Trial {
         let finding = match outcome {
             Ok(path) if *path == Some(*wanted) => Finding::ok(seen),
             Ok(_) => Finding::warning(format_args!("{seen}, not {wanted}"), remedy),
-            Err(error) => Finding::problem(format_args!("{seen}: {error}"), remedy),
+            Err(error) => {
+                let is_short = error.kind() == ErrorKind::Resource;
+                let remedy = if is_short { SHORTAGE_REMEDY } else { remedy };
+                Finding::problem(format_args!("{seen}: {error}"), remedy)
+            }
         };
         let (memory, port) = (place.to_string(), &self.port);
         finding
