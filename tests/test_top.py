@@ -1,13 +1,17 @@
 """`tensorweir top`, watching real processes."""
 
+import fcntl
 import json
 import os
 import re
 import signal
 import subprocess
+import sys
 import termios
 import time
 from pathlib import Path
+
+import numpy as np
 
 import tensorweir as tw
 from command import descriptor, on_terminal, report, run, started
@@ -76,7 +80,33 @@ def test_names_cannot_steer_a_terminal_in_any_format(spawn):
         status, out, _ = run("top", form, "--pid", child.pid)
         assert status == 0
         assert "owned" in out
-        assert not re.search("[\x00-\x09\x0b-\x1f\x7f-\x9f]", out)
+        assert not re.search("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]", out)
+
+
+def test_a_wrong_argument_cannot_steer_a_terminal():
+    with on_terminal("top", "--pid", AWKWARD) as (top, screen):
+        assert not re.search("[\\x07\\x1b\\x9b\\u202e]", screen.until("--help"))
+        assert top.wait(PATIENCE_S) == 2
+
+
+def test_a_board_that_is_damaged_cut_or_not_sealed_spoils_no_other(spawn):
+    def fake(contents, is_sealed):
+        fd = os.memfd_create("tensorweir-status", os.MFD_ALLOW_SEALING)
+        os.write(fd, contents[:8] + os.getpid().to_bytes(8, sys.byteorder) + contents[16:])
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK if is_sealed else 0)
+
+    sound, damaged, cut, unsealed = (spawn() for _ in range(4))
+    sound(hold, "sound")
+    good = descriptor(sound.pid, "status").read_bytes()
+    words = np.random.default_rng(0).choice(np.array([0, 2, 2**64 - 2], "uint64"), len(good) // 8)
+    damaged(fake, good[:16] + b"\xff" * 16 + words[4:].tobytes(), True)
+    cut(fake, good[:4096], True)
+    unsealed(fake, good, False)
+    found = listed()
+    assert accounts(found[sound.pid]) == sound(own_accounts)
+    assert (found[cut.pid]["state"], unsealed.pid in found) == ("other version", False)
+    for form in "--once", "--prometheus":
+        assert run("top", form, "--pid", damaged.pid)[::2] == (0, "")
 
 
 def test_rates_agree_with_the_totals_at_both_ends(spawn):

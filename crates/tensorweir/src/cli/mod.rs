@@ -52,7 +52,8 @@ pub fn run(program: &[OsString], arguments: impl IntoIterator<Item = impl Into<O
             Command::Top(options) => top::run(&options, json),
         },
         Err(misuse) if misuse.use_stderr() => {
-            let _ = misuse.print();
+            // It repeats the arguments, which clap would pass to a terminal as they are.
+            output::tell(&misuse.render().to_string());
             return MISUSED;
         }
         Err(help) => help.print().map_err(Stop::from),

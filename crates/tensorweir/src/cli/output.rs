@@ -8,7 +8,7 @@ use serde::Serialize;
 use tensorweir_memory::Lock;
 
 use crate::Error;
-use crate::monitor::printable;
+use crate::monitor::{printable, steers};
 
 /// Why a command ends early or badly.
 #[derive(Debug)]
@@ -65,12 +65,12 @@ pub(super) fn line(text: &str) -> Outcome {
 /// Writes one line of JSON.
 pub(super) fn json(value: &impl Serialize) -> Outcome {
     let text = serde_json::to_string(value).expect("plain data always encodes");
-    // JSON lets DEL and the C1 controls stand in a string, and terminals obey them.
-    let escape = |letter: char| match letter.is_control() {
+    // JSON lets DEL, the C1 controls and changes of direction stand in a string.
+    let escape = |letter: char| match steers(letter) {
         true => format!("\\u{:04x}", u32::from(letter)),
         false => letter.into(),
     };
-    line(&if text.contains(char::is_control) { text.chars().map(escape).collect() } else { text })
+    line(&if text.contains(steers) { text.chars().map(escape).collect() } else { text })
 }
 
 /// Tells the user something that is not a result.

@@ -10,12 +10,16 @@ pub(crate) use self::{
     survey::{NicTotal, Seen, Survey},
 };
 
+/// Whether it could steer a terminal, or turn the text around it.
+pub(crate) fn steers(letter: char) -> bool {
+    letter.is_control() || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// Text from users or peers, with whatever could steer a terminal written as an escape.
 pub(crate) fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for letter in text.chars() {
-        let turns_text = matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if letter.is_control() || turns_text {
+        if steers(letter) {
             shown.extend(letter.escape_default());
         } else {
             shown.push(letter);

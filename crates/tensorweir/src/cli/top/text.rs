@@ -26,19 +26,28 @@ fn bytes(amount: f64) -> String {
     Bytes(amount as u64).to_string()
 }
 
+/// Another process's figures may be anything.
+fn total(figures: impl Iterator<Item = u64>) -> u64 {
+    figures.fold(0, u64::saturating_add)
+}
+
 fn summary(frame: &Frame<'_>, seen: &Seen) -> [String; 8] {
     let traffic = frame.traffic(seen);
     let full = seen.usage.rows.iter().filter_map(|row| Some((fullness(row.used, row.limit)?, row)));
     let fullest = full.max_by(|one, other| one.0.total_cmp(&other.0)).map(|(_, row)| row);
     let describe =
         |row: &UsageRow| format!("{} {}", percent(row.used, row.limit), row.resource.name());
+    let used = |resource| {
+        let rows = seen.usage.rows.iter().filter(|row| row.resource == resource);
+        Bytes(total(rows.map(|row| row.used))).to_string()
+    };
     [
         seen.process.pid.to_string(),
         state(seen).to_owned(),
-        Bytes(seen.usage.used(Resource::PoolBytes)).to_string(),
-        Bytes(seen.usage.used(Resource::DeviceBytes)).to_string(),
+        used(Resource::PoolBytes),
+        used(Resource::DeviceBytes),
         bytes(traffic.iter().map(|(_, it)| it.bytes_read + it.bytes_written).sum()),
-        Count(traffic.iter().map(|(row, _)| row.errors).sum()).to_string(),
+        Count(total(traffic.iter().map(|(row, _)| row.errors))).to_string(),
         fullest.map_or("-".into(), describe),
         seen.process.command.chars().take(MAX_COMMAND_CHARS).collect(),
     ]
