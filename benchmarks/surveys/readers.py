@@ -80,7 +80,7 @@ class Python(Reader):
     def allocate(self) -> Bytes:
         if self.setting == "pool":
             return self.tw.empty(self.work.buffer_bytes, np.uint8)
-        return super().allocate()
+        return Reader.allocate(self)
 
     def register(self, buffer: Bytes, is_owner: bool) -> Any:
         is_list = self.work.form == "tensors"

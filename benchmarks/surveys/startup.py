@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from surveys import ROUNDS, Finding, Wanted
 
-# Each program prints the clock between its steps. NIXL's import brings torch, which ours does not.
+# Each program prints the clock between its steps.
 OURS = """
 import tensorweir as tw; mark()
 engine = tw.Engine(); mark()
