@@ -13,7 +13,10 @@ use crate::identity::Space;
 use crate::tensor::Source;
 
 pub(super) fn check(segments: &[Segment]) -> Result<()> {
-    segments.iter().try_for_each(check_selection)?;
+    for segment in segments.iter().filter(|it| it.len_bytes > 0 && it.selection.pieces() > 1) {
+        let (selection, side) = (&segment.selection, segment.destination());
+        selection.check_once(side, || check_selection(selection, side))?;
+    }
     match segments {
         [only] if only.handle.origin().space != Space::own().id && is_known_apart(only) => Ok(()),
         _ => check_tensors(segments),
@@ -30,21 +33,16 @@ fn is_known_apart(segment: &Segment) -> bool {
     }
 }
 
-/// Checks one segment's destination pieces against each other.
-fn check_selection(segment: &Segment) -> Result<()> {
-    let side = segment.destination();
-    let pattern = segment.selection.pattern(side, 0..segment.selection.pieces());
-    if pattern.pieces() < 2 || segment.len_bytes == 0 {
-        return Ok(());
-    }
-    let repeated = match &segment.selection {
-        Selection::Blocks(blocks) => blocks.repeated(side, |indices, bound| {
-            first_clash(indices.iter().map(|&index| (index, 1)), bound, 0)
-        }),
+/// Checks the pieces on one side against each other.
+fn check_selection(selection: &Selection, side: Side) -> Result<()> {
+    let indices = match selection {
+        Selection::Blocks(blocks) => blocks.indices_if_apart(side),
         _ => None,
     };
-    let clash = match repeated {
-        Some(index) => index.map(|index| format!("block index {index} is given more than once")),
+    let pattern = selection.pattern(side, 0..selection.pieces());
+    let clash = match indices {
+        Some((indices, bound)) => first_clash(indices.iter().map(|&index| (index, 1)), bound, 0)
+            .map(|index| format!("block index {index} is given more than once")),
         None => with_ranges!(&pattern, 0, |ranges| {
             let measure = |(reach, bits): (u64, u64), (start, len)| {
                 (reach.max(start + len), bits | start | len)

@@ -32,8 +32,8 @@ struct Columns {
     rows: usize,
     /// Of each column, or 0.
     largest: [u64; 3],
-    /// For each side, an index that it lists twice, once that has been looked for.
-    repeated: [OnceLock<Option<u64>>; 2],
+    /// For each side, a block size and stride with which its pieces were found not to overlap.
+    apart_with: [OnceLock<(u64, u64)>; 2],
 }
 
 impl Columns {
@@ -56,7 +56,7 @@ impl Columns {
                 *largest = largest_of(&values[values.len() - part.len()..], *largest);
             }
         }
-        Ok(Arc::new(Self { values, rows, largest, repeated: Default::default() }))
+        Ok(Arc::new(Self { values, rows, largest, apart_with: Default::default() }))
     }
 
     fn get(&self, column: usize) -> &[u64] {
@@ -114,17 +114,11 @@ impl Blocks {
         self.grids[0].largest.max(self.grids[1].largest)
     }
 
-    /// If a side's blocks can overlap only by being the same, an index that it lists twice. `search`
-    /// is given the indices and a bound on them, once for all clones.
-    pub(super) fn repeated(
-        &self,
-        side: Side,
-        search: impl FnOnce(&[u64], u64) -> Option<u64>,
-    ) -> Option<Option<u64>> {
+    /// A side's indices and a bound on them, if its blocks can overlap only by being the same.
+    pub(super) fn indices_if_apart(&self, side: Side) -> Option<(&[u64], u64)> {
         let Grid { stride, largest, .. } = self.grids[side as usize];
         let bound = largest.filter(|_| stride >= self.size)?.saturating_add(1);
-        let search = || search(self.indices.get(side as usize), bound);
-        Some(*self.indices.repeated[side as usize].get_or_init(search))
+        Some((self.indices.get(side as usize), bound))
     }
 
     /// Has remote block `n` start at `n * stride_bytes + offset_bytes`.
@@ -227,6 +221,21 @@ impl Selection {
             Self::Blocks(blocks) => Some(blocks.size.saturating_mul(self.pieces() as u64)),
             Self::Spans(spans) => Some(spans.total_bytes),
         }
+    }
+
+    /// Runs a check that a side's pieces do not overlap, unless it or a clone has passed that.
+    pub(super) fn check_once(&self, side: Side, check: impl FnOnce() -> Result<()>) -> Result<()> {
+        let (columns, grid) = match self {
+            Self::Whole => return Ok(()),
+            Self::Blocks(it) => (&it.indices, (it.size, it.grids[side as usize].stride)),
+            Self::Spans(it) => (&it.columns, (0, 0)),
+        };
+        let passed = &columns.apart_with[side as usize];
+        if passed.get() != Some(&grid) {
+            check()?;
+            let _ = passed.set(grid);
+        }
+        Ok(())
     }
 
     /// Some of its pieces, on one side.

@@ -321,3 +321,16 @@ fn an_extent_beyond_either_limit_is_not_bounded() {
     assert!(!is_bounded(usize::MAX / 2 + 1, 2, 1));
     assert!(!is_bounded(1, 1, MAX_CHUNK_BYTES + 1));
 }
+
+#[test]
+fn a_selection_is_searched_for_overlap_again_only_if_that_could_differ() {
+    let blocks = Blocks::new(8, [0, 1], [0, 1]).unwrap();
+    let is_searched = |blocks: Blocks, side| {
+        Selection::from(blocks).check_once(side, || Err(Error::invalid("searched"))).is_err()
+    };
+    assert!(is_searched(blocks.clone(), Side::Local));
+    Selection::from(blocks.clone()).check_once(Side::Local, || Ok(())).unwrap();
+    assert!(!is_searched(blocks.clone().local_layout(8, 100), Side::Local));
+    assert!(is_searched(blocks.clone().local_layout(4, 0), Side::Local));
+    assert!(is_searched(blocks, Side::Remote));
+}
