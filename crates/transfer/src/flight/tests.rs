@@ -359,3 +359,25 @@ fn a_flight_beyond_the_limit_is_refused_and_not_counted() {
     Flight::new(plan(2), None, &load).unwrap().finish(Err(cancelled()));
     assert_eq!(load.operations.load(SeqCst), MAX_IN_FLIGHT - 2);
 }
+
+#[test]
+fn flights_take_turns_however_many_legs_they_have() {
+    let (mut turns, load) = (Turns::default(), Arc::default());
+    let mut join = |name: char, legs| {
+        let starting = Flight::new(plan(legs), None, &load).unwrap();
+        let flight = starting.flight.clone();
+        flight.legs().for_each(|leg| turns.join(leg.clone(), format!("{name}{}", leg.index)));
+        starting.finish(Ok(()));
+        flight
+    };
+    let [long, stopped, short] = [join('a', 3), join('x', 2), join('b', 1)];
+    stopped.stop(&cancelled());
+    assert!(turns.pull(LEG_BYTES, |_| false).is_none());
+    let mut order = Vec::new();
+    while let Some((chunk, name)) = turns.pull(LEG_BYTES / 2, |_| true) {
+        chunk.finish(Ok(()));
+        order.push(name);
+    }
+    assert_eq!(order.join(" "), "a0 b0 a0 b0 a0 b0 a1 a1 a1 a2 a2 a2");
+    assert!(turns.is_empty() && [long, short].iter().all(|it| it.outcome().unwrap().is_ok()));
+}

@@ -1,50 +1,84 @@
 //! [`Turns`]: the order in which a transport pulls from its legs.
 //!
-//! Legs take turns, so that no transfer waits for the whole of another. While all are of one flight
-//! there is nobody to be fair to, and each runs to its end, which keeps the copy in one tensor.
+//! Flights take turns, a chunk each, so that none waits for the whole of another, however many legs
+//! that has. Within a flight each leg runs to its end, which keeps the copy in one tensor.
 
 use std::collections::VecDeque;
-use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use super::Leg;
+use super::{Chunk, Flight, Leg};
 
-pub(crate) struct Turns<T> {
-    queue: VecDeque<T>,
-    /// The address of the only flight that has joined since the queue was empty.
-    sole: Option<usize>,
+/// A flight's legs join one after another, so it is looked for only this far from the back. One that
+/// is missed just gets a further turn.
+const SEARCHED: usize = 8;
+
+/// Legs of one flight, never none, each with what its transport knows about it.
+type Line<T> = VecDeque<(Leg, T)>;
+
+fn is_of<T>(line: &Line<T>, flight: &Arc<Flight>) -> bool {
+    Arc::ptr_eq(&line[0].0.flight, flight)
 }
 
-impl<T> Turns<T> {
-    /// Adds the item that `make` gives for a new leg.
-    pub(crate) fn join(&mut self, leg: Leg, make: impl FnOnce(Leg) -> T) {
-        let flight = Some(Arc::as_ptr(&leg.flight).addr());
-        self.sole = flight.filter(|_| self.queue.is_empty() || self.sole == flight);
-        self.queue.push_back(make(leg));
+pub(crate) struct Turns<T> {
+    lines: VecDeque<Line<T>>,
+    legs: usize,
+}
+
+impl<T: Clone> Turns<T> {
+    /// Its legs, among them those that have ended and not yet had their turn.
+    pub(crate) fn len(&self) -> usize {
+        self.legs
     }
 
-    /// Takes back the item that was just at the front, whose leg has more.
-    pub(crate) fn again(&mut self, item: T) {
-        if self.sole.is_some() { self.queue.push_front(item) } else { self.queue.push_back(item) }
+    pub(crate) fn is_empty(&self) -> bool {
+        self.legs == 0
+    }
+
+    pub(crate) fn join(&mut self, leg: Leg, known: T) {
+        self.legs += 1;
+        match self.lines.iter_mut().rev().take(SEARCHED).find(|line| is_of(line, &leg.flight)) {
+            Some(line) => line.push_back((leg, known)),
+            None => self.lines.push_back([(leg, known)].into()),
+        }
+    }
+
+    /// A chunk of the leg whose turn it is, if that leg is `wanted`.
+    pub(crate) fn pull(
+        &mut self,
+        most_bytes: usize,
+        wanted: impl Fn(&T) -> bool,
+    ) -> Option<(Chunk, T)> {
+        loop {
+            let line = self.lines.front_mut().filter(|line| wanted(&line[0].1))?;
+            let pulled = line[0].0.pull(most_bytes).map(|chunk| (chunk, line[0].1.clone()));
+            if pulled.as_ref().is_none_or(|(chunk, _)| chunk.is_last) {
+                line.pop_front();
+                self.legs -= 1;
+            }
+            if line.is_empty() {
+                self.lines.pop_front();
+            } else if pulled.is_some() {
+                self.lines.rotate_left(1);
+            }
+            if pulled.is_some() {
+                return pulled;
+            }
+        }
+    }
+
+    /// Forgets the legs of a flight that is about to fail.
+    pub(crate) fn remove(&mut self, flight: &Arc<Flight>) {
+        self.lines.retain(|line| !is_of(line, flight));
+        self.legs = self.lines.iter().map(Line::len).sum();
+    }
+
+    pub(crate) fn take_all(&mut self) -> impl Iterator<Item = Leg> + use<T> {
+        std::mem::take(self).lines.into_iter().flatten().map(|(leg, _)| leg)
     }
 }
 
 impl<T> Default for Turns<T> {
     fn default() -> Self {
-        Self { queue: VecDeque::new(), sole: None }
-    }
-}
-
-impl<T> Deref for Turns<T> {
-    type Target = VecDeque<T>;
-
-    fn deref(&self) -> &VecDeque<T> {
-        &self.queue
-    }
-}
-
-impl<T> DerefMut for Turns<T> {
-    fn deref_mut(&mut self) -> &mut VecDeque<T> {
-        &mut self.queue
+        Self { lines: VecDeque::new(), legs: 0 }
     }
 }

@@ -22,7 +22,7 @@ const CHUNK_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
 struct Queue {
-    legs: Turns<(Leg, Arc<Opened>)>,
+    legs: Turns<Arc<Opened>>,
     workers: usize,
     closed: Option<Error>,
 }
@@ -53,7 +53,7 @@ impl ByHost {
         let useful = (leg.flight.len_bytes as usize / CHUNK_BYTES).clamp(1, workers::helpers());
         let more = useful.saturating_sub(queue.workers);
         queue.workers += more;
-        queue.legs.join(leg, |leg| (leg, opened.clone()));
+        queue.legs.join(leg, opened.clone());
         drop(queue);
         (0..more).for_each(|_| workers::post(self.clone()));
     }
@@ -61,23 +61,18 @@ impl ByHost {
     pub(crate) fn close(&self, error: &Error) {
         let mut queue = self.queue.lock();
         queue.closed = Some(error.clone());
-        let legs = std::mem::take(&mut *queue.legs);
+        let legs = queue.legs.take_all();
         drop(queue);
-        legs.into_iter().for_each(|(leg, _)| leg.fail(error));
+        legs.for_each(|leg| leg.fail(error));
     }
 
-    /// Copies the next chunk, from each leg in turn. A worker that finds none is counted out.
+    /// Copies the next chunk, from each flight in turn. A worker that finds none is counted out.
     fn carry_next(&self, is_worker: bool) -> bool {
         let mut queue = self.queue.lock();
-        while let Some((leg, opened)) = queue.legs.pop_front() {
-            if let Some(chunk) = leg.pull(CHUNK_BYTES) {
-                if !chunk.is_last {
-                    queue.legs.again((leg, opened.clone()));
-                }
-                drop(queue);
-                self.carry(chunk, &opened);
-                return true;
-            }
+        if let Some((chunk, opened)) = queue.legs.pull(CHUNK_BYTES, |_| true) {
+            drop(queue);
+            self.carry(chunk, &opened);
+            return true;
         }
         queue.workers -= usize::from(is_worker);
         false

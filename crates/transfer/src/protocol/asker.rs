@@ -98,7 +98,7 @@ pub(crate) struct Asker {
     /// Those of them that wait only for their owner's device, and for how long their legs have.
     unready: HashMap<Handle, (Arc<Opened>, Duration)>,
     /// Each with whether it is a write from a device.
-    legs: Turns<(Leg, Token, bool)>,
+    legs: Turns<(Token, bool)>,
     gathering: VecDeque<(Staged, Token)>,
     asked: VecDeque<Asked>,
     /// Where the payload that is arriving goes first, if it is for a device.
@@ -175,7 +175,7 @@ impl Asker {
     pub(crate) fn stream(&mut self, leg: Leg, token: Token) {
         let gathers =
             leg.segment().is_some_and(|it| it.direction == Direction::Write && it.device.is_some());
-        self.legs.join(leg, |leg| (leg, token, gathers));
+        self.legs.join(leg, (token, gathers));
     }
 
     /// Notices are sent in the order given.
@@ -224,19 +224,12 @@ impl Asker {
         if len_bytes >= WINDOW_BYTES || listed + MAX_CHUNK_SPANS > MAX_LISTED {
             return None;
         }
-        loop {
-            self.legs.front().filter(|(_, _, kind)| *kind == gathers)?;
-            let (leg, token, _) = self.legs.pop_front()?;
-            let Some(chunk) = leg.pull(MAX_CHUNK_BYTES) else { continue };
-            if !chunk.is_last {
-                self.legs.again((leg, token, gathers));
-            }
-            let listed = chunk.extent(Side::Remote).pattern.pieces();
-            let share = Share { len_bytes: chunk.window.len_bytes, listed };
-            self.window.len_bytes += share.len_bytes;
-            self.window.listed += share.listed;
-            return Some((chunk, token, share));
-        }
+        let (chunk, (token, _)) = self.legs.pull(MAX_CHUNK_BYTES, |&(_, kind)| kind == gathers)?;
+        let listed = chunk.extent(Side::Remote).pattern.pieces();
+        let share = Share { len_bytes: chunk.window.len_bytes, listed };
+        self.window.len_bytes += share.len_bytes;
+        self.window.listed += share.listed;
+        Some((chunk, token, share))
     }
 
     fn next_chunk(&mut self, shared: &mut Shared) -> Option<Asked> {
@@ -252,7 +245,7 @@ impl Asker {
                     }
                     Err(error) => {
                         // Its flight is stopped only after the lock is released.
-                        self.legs.retain(|(leg, ..)| !Arc::ptr_eq(&leg.flight, &chunk.hold.flight));
+                        self.legs.remove(&chunk.hold.flight);
                         self.end(shared, Some(chunk), share, Err(error));
                     }
                 }
@@ -587,7 +580,7 @@ impl Asker {
         }
         self.fail_notices(shared, error, |_| true);
         let unopened = self.opening.drain().flat_map(|(_, legs)| legs);
-        let legs = unopened.chain(self.legs.drain(..).map(|(leg, ..)| leg)).collect();
+        let legs = unopened.chain(self.legs.take_all()).collect();
         shared.events.push(Event::Opened(legs, Err(error.clone())));
     }
 }
