@@ -89,9 +89,11 @@ impl Runs {
             let room = resolver.places[place as usize].desc[1] - offset - len;
             let stride = rest.first().map_or(0, |next| next[0].wrapping_sub(address));
             let mut distance = 0u64;
+            // Field by field, since comparing arrays goes through memory and is several times slower.
             let follows = |next: &&Desc| {
                 distance = distance.saturating_add(stride);
-                distance <= room && **next == [address.wrapping_add(distance), len, device]
+                let is_alike = next[1] == len && next[2] == device;
+                distance <= room && is_alike && next[0] == address.wrapping_add(distance)
             };
             let count = 1 + rest.iter().take_while(follows).count();
             runs.push((place, offset), len, stride, count as u64)?;

@@ -2,9 +2,10 @@
 
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::{PyIndexError, PyTypeError, PyValueError};
-use pyo3::intern;
+
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyInt, PyList, PyTuple, PyType};
+use pyo3::{ffi, intern};
 use tensorweir::limits;
 use tensorweir_nixl::{self as nixl, Desc, Form, Kind, MAX_DESCS, Status, raw};
 
@@ -76,6 +77,36 @@ fn parse<'py>(form: Form, item: &Bound<'py, PyAny>) -> PyResult<(Desc, Option<Bo
     })
 }
 
+/// The descriptors that a list starts with, as far as they are plain tuples of three plain integers.
+/// Lists have millions, so this counts no references and reads a repeated integer once.
+#[allow(unsafe_code)]
+fn plain_rows(items: &Bound<'_, PyList>) -> Vec<Desc> {
+    let mut rows = raw::roomy(items.len());
+    let mut latest = [(std::ptr::null_mut(), 0); 3];
+    // SAFETY: we hold the GIL, and no Python code runs on these exact types, so the list keeps its
+    // length and every object in it stays alive. Each type and length is checked before use.
+    let row = |index| unsafe {
+        let item = ffi::PyList_GetItem(items.as_ptr(), index as isize);
+        if ffi::PyTuple_CheckExact(item) == 0 || ffi::Py_SIZE(item) != 3 {
+            return None;
+        }
+        for (at, (object, value)) in (0..).zip(&mut latest) {
+            let field = ffi::PyTuple_GetItem(item, at);
+            if field != *object {
+                if ffi::PyLong_CheckExact(field) == 0 {
+                    return None;
+                }
+                // One that is too large gives -1.
+                *value = u64::try_from(ffi::PyLong_AsLongAndOverflow(field, &mut 0)).ok()?;
+                *object = field;
+            }
+        }
+        Some([latest[0].1, latest[1].1, latest[2].1])
+    };
+    rows.extend((0..items.len()).map_while(row));
+    rows
+}
+
 /// The base of NIXL's three kinds of list. A subclass tells which it is by `_FORM`.
 #[pyclass(subclass, eq, name = "NixlDescs", module = "tensorweir._native")]
 #[derive(PartialEq)]
@@ -108,8 +139,8 @@ impl Descs {
         let Some(descs) = descs else { return zeros(init_size) };
         if let Ok(items) = descs.cast::<PyList>() {
             check_count(py, items.len())?;
-            let mut list = of(raw::roomy(items.len()));
-            items.iter().try_for_each(|item| list.append(&item))?;
+            let mut list = of(if form == Form::Transfer { plain_rows(items) } else { Vec::new() });
+            items.iter().skip(list.0.rows.len()).try_for_each(|item| list.append(&item))?;
             Ok(list)
         } else if descs.is_instance_of::<PyInt>() {
             zeros(descs.extract()?)
