@@ -7,6 +7,7 @@
 
 use std::sync::Arc;
 
+use rustix::io::Errno;
 use rustix::mm::{Advice, MsyncFlags, madvise, msync};
 use tensorweir_memory::{Device, Memory};
 
@@ -50,13 +51,31 @@ fn is_writable(address: usize, len: usize) -> Option<bool> {
     // SAFETY: this only looks the range up, and changes no byte.
     unsafe { msync(first as _, last - first + 1, MsyncFlags::ASYNC) }.ok()?;
     // SAFETY: these two kinds of advice only fault pages in, and change no byte.
-    let touch = |page: usize, len, advice| unsafe { madvise(page as _, len, advice) }.is_ok();
-    let allows = |advice| touch(first, 1, advice) && touch(last, 1, advice);
-    // Kernels before 5.14 do not know the advice, even for no bytes.
-    if allows(Advice::LinuxPopulateWrite) || !touch(first, 0, Advice::LinuxPopulateWrite) {
+    let touch = |page: usize, advice| unsafe { madvise(page as _, 1, advice) };
+    let allows = |advice| touch(first, advice).and_then(|()| touch(last, advice));
+    if allows(Advice::LinuxPopulateWrite).is_ok() {
         return Some(true);
     }
-    allows(Advice::LinuxPopulateRead).then_some(false)
+    // The advice is also invalid for what a driver has mapped, and for kernels before 5.14.
+    if allows(Advice::LinuxPopulateRead).is_err_and(|cause| cause != Errno::INVAL) {
+        return None;
+    }
+    let maps = std::fs::read("/proc/self/maps").ok()?;
+    is_listed_as_writable(&String::from_utf8_lossy(&maps), address, address + len)
+}
+
+/// The same by the kernel's list of mappings, which takes much longer to get.
+fn is_listed_as_writable(maps: &str, start: usize, end: usize) -> Option<bool> {
+    let mut is_writable = true;
+    for line in maps.lines() {
+        let (range, rights) = line.split_once(' ')?;
+        let (from, to) = range.split_once('-')?;
+        let [from, to] = [from, to].map(|address| usize::from_str_radix(address, 16).ok());
+        if from? < end && start < to? {
+            is_writable &= rights.strip_prefix('r')?.starts_with('w');
+        }
+    }
+    Some(is_writable)
 }
 
 /// An empty vector with this much room. A large one is on huge pages, which fill much faster.
@@ -70,4 +89,28 @@ pub fn roomy<T>(count: usize) -> Vec<T> {
         let _ = unsafe { madvise(first as _, start + len_bytes - first, Advice::LinuxHugepage) };
     }
     room
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_mapping_under_a_range_decides_its_rights() {
+        let maps = "1000-3000 rw-s 00000000 00:05 7 /dev/nvidiactl\n\
+                    3000-4000 r--p 00000000 00:00 0\n\
+                    4000-5000 ---p 00000000 00:00 0\n";
+        let rights = |start, end| is_listed_as_writable(maps, start, end);
+        assert_eq!(rights(0x1000, 0x3000), Some(true));
+        assert_eq!(rights(0x2fff, 0x4000), Some(false));
+        assert_eq!(rights(0x3000, 0x4001), None);
+    }
+
+    #[test]
+    fn a_mapping_of_the_kernels_own_is_known_to_be_readable() {
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let line = maps.lines().find(|line| line.ends_with("[vvar]")).unwrap();
+        let address = usize::from_str_radix(line.split_once('-').unwrap().0, 16).unwrap();
+        assert_eq!(is_writable(address, 8), Some(false));
+    }
 }
