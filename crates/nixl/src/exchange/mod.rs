@@ -38,6 +38,15 @@ enum Errand {
     Forget(String, Instance),
 }
 
+impl Errand {
+    /// Whether one like it has yet to start, with none behind that undoes it.
+    fn is_waiting_in(&self, queue: &VecDeque<Self>) -> bool {
+        let forgets = |errand: &Self| matches!(errand, Self::Forget(..));
+        let latest_first = queue.iter().skip(1).rev();
+        latest_first.take_while(|other| forgets(other) == forgets(self)).any(|other| other == self)
+    }
+}
+
 type Reply = Result<ByteBuf, String>;
 
 struct Shared {
@@ -118,7 +127,7 @@ impl Exchange {
         let (shared, address) = (&self.parts()?.0, self.resolve(host, port)?);
         let mut errands = shared.errands.lock();
         // Programs ask in a loop until the metadata is there.
-        if errands.get(&address).is_some_and(|queue| queue.iter().skip(1).last() == Some(&errand)) {
+        if errands.get(&address).is_some_and(|queue| errand.is_waiting_in(queue)) {
             return Ok(());
         }
         if errands.values().map(VecDeque::len).sum::<usize>() == MAX_ERRANDS {

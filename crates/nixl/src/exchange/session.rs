@@ -112,7 +112,8 @@ impl<'a> Session<'a> {
     }
 }
 
-/// Whether the other end of a connection on IPv4's loopback is a socket of this user's.
+/// Whether the other end of a connection on IPv4's loopback is a socket of this user's. One that has
+/// just been closed is nobody's, which is an error and no refusal.
 fn is_same_user(socket: &Socket) -> io::Result<bool> {
     let listed = |address: socket2::SockAddr| match address.as_socket() {
         Some(SocketAddr::V4(it)) => {
@@ -122,9 +123,30 @@ fn is_same_user(socket: &Socket) -> io::Result<bool> {
     };
     let ends = [listed(socket.peer_addr()?), listed(socket.local_addr()?)];
     let user = rustix::process::geteuid().as_raw().to_string();
-    Ok(std::fs::read_to_string("/proc/thread-self/net/tcp")?.lines().any(|line| {
+    let verdict = std::fs::read_to_string("/proc/thread-self/net/tcp")?.lines().find_map(|line| {
         let fields: Vec<_> = line.split_whitespace().collect();
         // A socket that no process holds has no inode, and is listed as root's.
-        fields.len() > 9 && fields[1..3] == ends && fields[7] == user && fields[9] != "0"
-    }))
+        (fields.len() > 9 && fields[1..3] == ends && fields[9] != "0").then(|| fields[7] == user)
+    });
+    verdict.ok_or_else(|| io::Error::other("the other end has left, or is not on this host"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn a_listener_that_cut_its_caller_off_is_not_taken_for_another_user() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let caller = Socket::from(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
+        let (mut served, _) = listener.accept().unwrap();
+        served.write_all(&[&GREETING[..], &[0; 32]].concat()).unwrap();
+        assert!(is_same_user(&caller).unwrap());
+        drop(served);
+        assert!(is_same_user(&caller).is_err());
+        let failure = Session::start(&caller, b"", true).err().unwrap();
+        assert_ne!(failure.kind(), io::ErrorKind::PermissionDenied);
+    }
 }
