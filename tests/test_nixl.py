@@ -2,14 +2,17 @@
 
 import contextlib
 import ctypes
+import gc
 import mmap
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -124,6 +127,24 @@ def test_layers_that_repeat_each_others_blocks_or_nearly(registrations):
     assert np.array_equal(cache.ravel(), expected.ravel())
 
 
+def test_sources_in_any_order_may_repeat_and_overlap(peer, way):
+    """Lists whose runs go backwards, stand still, or are narrower than their blocks."""
+    data, rng = noise(4 * KIB), np.random.default_rng(2)
+    metadata, descs = share(peer, way, data)
+    enrol("caller", filled(4 * KIB))
+    agent, own = here.agent, here.tensor.reshape(-1, 64)
+    agent.add_remote_agent(metadata)
+    local = agent.prep_xfer_dlist("", np.array([(own.ctypes.data, 64, 0, 64, 64)]), "DRAM")
+    offsets = np.concatenate([2000 + np.arange(4) * it for it in (0, 1, -1, 24, -64, 500)] + [[9]])
+    remote = agent.prep_xfer_dlist("owner", [(descs[0][0] + it, 64, 0) for it in offsets], "DRAM")
+    choices = [[it] * 3 for it in range(len(offsets))]
+    for theirs in choices + [np.sort(rng.integers(0, len(offsets), 64)) for _ in range(20)]:
+        own[:], count = 0, len(theirs)
+        finish(agent, agent.make_prepped_xfer("READ", local, range(count), remote, theirs))
+        assert np.array_equal(own[:count], data[offsets[theirs, None] + np.arange(64)])
+        assert not own[count:].any()
+
+
 def test_pool_memory_by_address_needs_nothing_of_its_owner(child):
     child(load)
     card = child(
@@ -162,6 +183,51 @@ def test_deregistering_revokes_that_range_alone(peer, way):
     finish(agent, agent.initialize_xfer("READ", start_of_own, other, "owner"))
     assert np.array_equal(here.tensor[:KIB], noise(KIB))
     assert not peer(lambda: here.tensor.any())
+
+
+def test_a_stopped_writer_holds_up_only_the_deregistration_of_its_target(child):
+    def write(card):
+        here.handles = [whole("WRITE", card) for _ in range(200)]
+        for handle in here.handles:
+            here.agent.transfer(handle)
+
+    def deregister_under_a_stopped_writer():
+        """Gives the list, or None if the writer happened to stop between two chunks."""
+        target[:], descs = 0, register(agent, target)
+        child(write, (agent.get_agent_metadata(), descs.trim()))
+        eventually(target.any)
+        child.stop()
+        try:
+            agent.deregister_memory(descs)
+        except nixl.nixlBackendError:
+            return descs
+        child.resume()
+
+    child(load)
+    child(lambda: enrol("writer", filled(16 * MIB, 1)))
+    agent, target, other = start("owner", backends=[]), tw.zeros(16 * MIB, "uint8"), noise(KIB)
+    agent.create_backend("UCX", {"timeout": "1"})
+    descs = eventually(deregister_under_a_stopped_writer)
+
+    # A signal handler may call the agent while a deregistration waits.
+    handled = []
+    previous = signal.signal(signal.SIGUSR1, lambda *_: handled.append(register(agent, other)))
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+    with pytest.raises(nixl.nixlBackendError, match="is stopped"):
+        agent.deregister_memory(descs)
+    eventually(lambda: handled)
+    signal.signal(signal.SIGUSR1, previous)
+
+    # The range can be opened anew, but is not said to be quiet while the writer is in it.
+    register(agent, target)
+    start_of_target = agent.get_xfer_descs([(target.ctypes.data, KIB, 0)], "DRAM")
+    finish(agent, agent.initialize_xfer("READ", handled[0].trim(), start_of_target, "owner"))
+    with pytest.raises(nixl.nixlBackendError, match="is stopped"):
+        agent.deregister_memory(descs)
+    child.kill()
+    agent.deregister_memory(descs)
+    with pytest.raises(nixl.nixlNotFoundError):
+        agent.deregister_memory(descs)
 
 
 @pytest.mark.parametrize("ending", ["release", "deregister"])
@@ -228,6 +294,55 @@ def test_a_dead_agent_fails_at_once_and_its_successor_takes_its_name(peer, way, 
     assert np.array_equal(here.tensor, data)
 
 
+def test_an_agent_that_answers_again_keeps_its_name(child):
+    child(load)
+    card = child(enrol, "owner", noise(KIB))
+    agent = start("caller", backends=[])
+    agent.create_backend("UCX", {"timeout": "1"})
+    agent.add_remote_agent(card[0])
+    child.stop()
+    with pytest.raises(nixl.nixlRemoteDisconnectError):
+        agent.make_connection("owner")
+    child.resume()
+
+    def connects():
+        with contextlib.suppress(nixl.nixlRemoteDisconnectError):
+            return agent.make_connection("owner") is None
+
+    eventually(connects)
+    with pytest.raises(nixl.nixlNotAllowedError, match="another agent has that name"):
+        agent.add_remote_agent(start("owner").get_agent_metadata())
+
+
+def test_threads_that_wait_for_their_own_tags_take_no_other():
+    agent, interval, tags = start("a"), sys.getswitchinterval(), range(1000)
+    for tag in tags:
+        agent.send_notif("a", b"%d;" % tag)
+    eventually(lambda: len(agent.update_notifs().get("a", ())) == len(tags))
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            order = np.random.default_rng(0).permutation(tags)
+            assert all(pool.map(lambda it: agent.check_remote_xfer_done("a", b"%d;" % it), order))
+    finally:
+        sys.setswitchinterval(interval)
+    assert agent.notifs == {"a": []}
+
+
+def test_an_agent_closes_as_soon_as_it_is_let_go():
+    owner, data = start("owner"), noise(KIB)
+    descs = register(owner, data).trim()
+    enrol("caller", filled(KIB))
+    gc.disable()
+    try:
+        finish(here.agent, handle := whole("READ", (owner.agent.getLocalMD(), descs)))
+        del owner
+        with pytest.raises(nixl.nixlRemoteDisconnectError):
+            finish(here.agent, handle)
+    finally:
+        gc.enable()
+
+
 def test_notifications_survive_removal_and_exit(child):
     def send(metadata):
         here.agent = start("sender")
@@ -285,6 +400,27 @@ def test_a_forked_child_is_refused_and_harms_nothing(child):
     assert child(run) == (0, True)
 
 
+def test_a_child_forked_while_a_transfer_starts_can_release_it(child):
+    def run():
+        agent, data, count = start("a"), noise(8 * MIB), 200_000
+        at = register(agent, data)[0][0]
+        runs = np.array([(at, 8, 0, 16, 2 * count)])
+        local, remote = (agent.prep_xfer_dlist(it, runs, "DRAM") for it in ("", "a"))
+        own, theirs = np.random.default_rng(0).permutation(2 * count).reshape(2, -1)
+        handle = agent.make_prepped_xfer("READ", local, own, remote, theirs)
+        poster = threading.Thread(target=finish, args=(agent, handle))
+        poster.start()
+        time.sleep(0.002)
+        if (pid := os.fork()) == 0:
+            signal.alarm(5)
+            os._exit(int(handle.release() is not None or handle.path is not None))
+        poster.join()
+        return os.waitpid(pid, 0)[1]
+
+    child(load)
+    assert child(run) == 0
+
+
 def test_addresses_that_would_crash_are_refused():
     agent, page = start("a"), mmap.PAGESIZE
     hidden, readable = (mmap.mmap(-1, page, prot=it) for it in (0, mmap.PROT_READ))
@@ -330,6 +466,8 @@ def test_storage_and_wrong_lists_are_refused_with_the_cause():
     for wrong in (-1, 8, 0), (1.5, 8, 0), (2**64, 8, 0), (1, 8), None:
         with pytest.raises(TypeError, match="a descriptor must be"):
             agent.get_xfer_descs([(1, 8, 0), wrong], "DRAM")
+    mixed = [(2**63 - 1, 8, 0), (8, 8, 1), (np.int64(5), True, 1), (7, 8, 0)]
+    assert list(agent.get_xfer_descs(mixed, "DRAM")) == mixed
     data = noise(KIB)
     at = register(agent, data)[0][0]
     for row in (at, 8, 0, 2**63, 3), (at, 8, 0, 8, 2**64 - 1), (2**64 - 1, 8, 0, 8, 1):
@@ -343,6 +481,30 @@ def test_the_runner_gives_subprocesses_the_layer():
     inner = "from nixl._api import nixl_agent; import nixl._utils; print(nixl_agent.__module__)"
     command = [sys.executable, "-m", nixl.__name__, "sh", "-c", f'{sys.executable} -c "{inner}"']
     assert subprocess.check_output(command, text=True).startswith("tensorweir.")
+
+
+def test_the_runner_leaves_a_broken_pipe_to_end_its_command():
+    command = [sys.executable, "-m", nixl.__name__, "sh", "-c", "kill -PIPE $$"]
+    assert subprocess.run(command, check=False).returncode == -signal.SIGPIPE
+
+
+def test_asking_in_a_loop_before_the_listener_starts(spawn_host):
+    def run():
+        caller = start("caller")
+        for _ in range(2000):
+            caller.fetch_remote_metadata("target", "127.0.0.1")
+            caller.send_local_metadata("127.0.0.1")
+        caller.invalidate_local_metadata("127.0.0.1")
+        data = noise(KIB)
+        descs = register(caller, data).trim()
+        caller.send_local_metadata("127.0.0.1")
+        target = start("target", enable_listen_thread=True)
+        eventually(lambda: target.check_remote_metadata("caller", descs))
+        return caller.check_remote_metadata("target")
+
+    host = spawn_host()
+    host(load)
+    assert host(run)
 
 
 def test_strangers_at_the_listener_get_nothing_and_stop_nobody(monkeypatch):

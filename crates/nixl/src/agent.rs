@@ -1,6 +1,6 @@
 //! [`Agent`]: an engine with a name, its registrations, and the agents that it knows.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tensorweir_memory::fork::ForkGuard;
 use tensorweir_memory::{Lock, Memory, warn_once};
 use tensorweir_transfer::limits::{self, MAX_SELECTED};
-use tensorweir_transfer::{Engine, EngineOptions, RegionOptions, Tensor, random};
+use tensorweir_transfer::{Engine, EngineOptions, Region, RegionOptions, Tensor, random};
 
 use crate::metadata::{Instance, METADATA, Metadata};
 use crate::pairs::Pairs;
@@ -28,12 +28,15 @@ const MAX_REMOTES: usize = 65_536;
 /// How long leaving waits for what has been sent to arrive.
 pub(crate) const LINGER: Duration = Duration::from_secs(2);
 
+/// Registrations that have left the table, by range and serial, until their regions have closed.
+type Closing = BTreeMap<(Kind, Desc, u64), Arc<Entry>>;
+
 struct Inner {
     engine: Engine,
     own: Arc<Remote>,
     remotes: Lock<HashMap<String, Arc<Remote>>>,
-    /// Held through each registration and deregistration, so that the table's lock need not be.
-    changing: Lock<()>,
+    /// Held while the table is changed, so that its own lock need not be while regions are made.
+    changing: Lock<Closing>,
     is_closed: AtomicBool,
 }
 
@@ -110,24 +113,32 @@ impl Agent {
 
     /// Undoes one registration of each range. Once this has succeeded for a range's last, nothing
     /// touches it. Ranges that are not registered are an error, after the rest have been done.
+    ///
+    /// It also fails while a peer is stopped in the middle of a write, and can then be repeated.
     pub fn deregister(&self, kind: Kind, descs: &[Desc]) -> Result<()> {
         let Inner { own, changing, .. } = self.inner()?;
-        let _changing = changing.lock();
+        let mut closing = changing.lock();
         let (mut table, mut result) = (own.table_mut(), Ok(()));
-        let mut ended = Vec::new();
+        let mut ended = Closing::new();
         for &desc in descs {
-            match table.remove(kind, desc) {
-                Some(last) => ended.extend(last),
-                None => result = result.and_then(|()| Err(not_registered(kind, desc))),
+            // An earlier call may have failed, or still be waiting, for a writer to leave.
+            let earlier = closing.range((kind, desc, 0)..=(kind, desc, u64::MAX));
+            let earlier: Vec<_> = earlier.map(|(_, entry)| entry.clone()).collect();
+            let removed = table.remove(kind, desc);
+            if removed.is_none() && earlier.is_empty() {
+                result = result.and_then(|()| Err(not_registered(kind, desc)));
             }
+            let entries = earlier.into_iter().chain(removed.flatten());
+            ended.extend(entries.map(|entry| ((kind, desc, entry.serial), entry)));
         }
         table.clock += 1;
-        drop(table);
-        for entry in ended {
-            if let Some(Err(error)) = entry.region.as_ref().map(|region| region.close()) {
-                // It stays known, so that the program can ask again until the writer has left.
-                own.table_mut().insert(entry);
-                result = Err(Status::Backend.error(error));
+        closing.extend(ended.clone());
+        // Closing may wait, and run the program's signal handlers meanwhile.
+        drop((table, closing));
+        for (key, entry) in ended {
+            match entry.region.as_ref().map_or(Ok(()), Region::close) {
+                Ok(()) => drop(changing.lock().remove(&key)),
+                Err(error) => result = Err(Status::Backend.error(error)),
             }
         }
         result
@@ -228,7 +239,7 @@ impl Agent {
     /// Connects to an agent, so that the first transfer need not.
     pub fn connect(&self, name: &str) -> Result<()> {
         let remote = self.find(name)?;
-        self.engine()?.connect(&remote.door).map(drop).map_err(|error| remote.blame(error))
+        remote.observe(self.engine()?.connect(&remote.door).map(drop))
     }
 
     fn prepare_with(

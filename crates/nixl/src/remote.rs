@@ -32,7 +32,7 @@ pub(crate) struct Remote {
     outbox: Lock<Outbox>,
     /// Set when it is removed. Loading its metadata again makes a new `Remote`.
     is_dropped: AtomicBool,
-    /// Set once its connection has failed, so that a successor may take its name.
+    /// Set from when its connection fails until it answers again, so that a successor may take its name.
     pub(crate) was_lost: AtomicBool,
 }
 
@@ -74,6 +74,11 @@ impl Remote {
         error.status.error(format_args!("agent {:?}: {error}{remedy}", self.name))
     }
 
+    /// Takes note of how an exchange with it ended.
+    pub(crate) fn observe(&self, outcome: tensorweir_memory::Result<()>) -> Result<()> {
+        outcome.map(|()| self.was_lost.store(false, Relaxed)).map_err(|error| self.blame(error))
+    }
+
     /// Sends a notification without waiting. Fails if it or an earlier one is known to have failed.
     pub(crate) fn notify(&self, engine: &Engine, payload: &[u8]) -> Result<()> {
         let sent = Arc::new(engine.notify(&self.door, payload)?);
@@ -94,9 +99,9 @@ impl Remote {
             }
             outbox.notices.pop_front();
             outbox.len_bytes -= weight;
-            result = result.and(oldest.wait());
+            result = result.and(self.observe(oldest.wait()));
         }
-        result.map_err(|error| self.blame(error)).map_err(|error| {
+        result.map_err(|error| {
             error.status.error(format_args!("a notification was not delivered: {error}"))
         })
     }

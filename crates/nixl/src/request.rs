@@ -1,7 +1,7 @@
 //! [`Request`]: a transfer that has been described, and can be started again and again.
 
 use std::cell::Cell;
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
@@ -97,6 +97,11 @@ impl Request {
         Self { agent: agent.clone(), target, operation, descs, state }
     }
 
+    /// Fails in a forked child, where a thread that is gone may hold the lock.
+    fn state(&self) -> Result<MutexGuard<'_, State>> {
+        self.agent.engine().map(|_| self.state.lock())
+    }
+
     /// Starts it, and says whether it is over already. A message replaces the one that it had.
     pub fn post(&self, message: &[u8]) -> Result<bool> {
         let (engine, start) = (self.agent.engine()?, now());
@@ -128,7 +133,7 @@ impl Request {
     fn look(&self, run: &mut Run, now: Duration) -> Result<bool> {
         if run.outcome.is_none() {
             run.asked = now;
-            let outcome = || run.transfer.wait().map_err(|error| self.target.blame(error));
+            let outcome = || self.target.observe(run.transfer.wait());
             run.outcome = run.transfer.is_done().then(outcome);
         }
         run.outcome.clone().transpose().map(|done| done.is_some())
@@ -139,9 +144,8 @@ impl Request {
     /// A caller that spins on this would only take a core from the copy. So one that has just asked
     /// is given to `lend`, with a short turn of work on the transfer to run.
     pub fn poll(&self, lend: impl FnOnce(&(dyn Fn() + Sync))) -> Result<bool> {
-        self.agent.engine()?;
         let (own, (latest, next)) = (std::ptr::from_ref(self).addr(), STREAK.take());
-        let (mut state, time) = (self.state.lock(), now());
+        let (mut state, time) = (self.state()?, now());
         let run = state.run()?;
         let is_spinning = time.saturating_sub(run.asked) < SPINNING;
         if self.look(run, time)? {
@@ -163,7 +167,7 @@ impl Request {
 
     /// The figures of its latest run, unless that failed.
     pub fn telemetry(&self) -> Result<Telemetry> {
-        let mut state = self.state.lock();
+        let mut state = self.state()?;
         let run = state.run()?;
         self.look(run, now())?;
         let (start, post, len_bytes) = (run.start, run.post, run.transfer.len_bytes());
@@ -174,18 +178,19 @@ impl Request {
 
     /// The slowest path that its latest run took.
     pub fn path(&self) -> Option<Path> {
-        self.state.lock().run.as_ref()?.transfer.path()
+        self.state().ok()?.run.as_ref()?.transfer.path()
     }
 
     /// Whether [`release`](Self::release) would have a transfer to stop.
     pub fn is_running(&self) -> bool {
-        self.state.lock().run.as_ref().is_some_and(|run| !run.transfer.is_done())
+        let runs = |run: &Run| !run.transfer.is_done();
+        self.state().is_ok_and(|state| state.run.as_ref().is_some_and(runs))
     }
 
     /// Gives it up, and returns once its transfer no longer touches this process's memory. Fails,
     /// once, if a write may still land because its target is silent.
     pub fn release(&self) -> Result<()> {
-        let mut state = self.state.lock();
+        let Ok(mut state) = self.state() else { return Ok(()) };
         (state.is_released, state.legs) = (true, Vec::new());
         let running = state.run.as_ref().filter(|run| run.outcome.is_none());
         let Some(transfer) = running.map(|run| run.transfer.clone()) else { return Ok(()) };

@@ -1,7 +1,7 @@
 """The agent. Its calls have NIXL's names and arguments; the work is done in Rust."""
 
-import functools
 import os
+import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, cast
@@ -62,6 +62,8 @@ class nixl_agent:
         self.name = agent_name
         self.listen_port = config.port if config.enable_listen else None
         self.notifs: Notifications = {}
+        self._notifs_lock = threading.RLock()
+        self._lower: nixlAgent | None = None
         self.plugin_list = [_backend.NAME]
         self.backends: dict[str, int] = {}
         self.backend_mems: dict[str, list[str]] = {}
@@ -76,12 +78,17 @@ class nixl_agent:
             else:
                 get_logger("api").warning("Tensorweir has no back end %r; it is left out", backend)
 
-    @functools.cached_property
+    @property
     def agent(self) -> "nixlAgent":
         """The same agent, with the calls of NIXL's lower layer."""
         from ._low_level import nixlAgent
 
-        return nixlAgent(self)
+        # Not kept, since a cycle would leave the memory open after the program has let go of us.
+        return self._lower or nixlAgent(self)
+
+    @agent.setter
+    def agent(self, lower: "nixlAgent") -> None:
+        self._lower = lower
 
     def _using(self, backends: Backends) -> NixlAgent:
         for backend in backends:
@@ -274,8 +281,9 @@ class nixl_agent:
 
     def update_notifs(self, backends: Backends = ()) -> Notifications:
         """Adds the messages that have arrived to `notifs`, and returns that."""
-        self.notifs = {name: list(messages) for name, messages in self.notifs.items()}
-        return self._using(backends).notifications(self.notifs)
+        with self._notifs_lock:
+            self.notifs = {name: list(messages) for name, messages in self.notifs.items()}
+            return self._using(backends).notifications(self.notifs)
 
     def check_remote_xfer_done(
         self,
@@ -285,12 +293,13 @@ class nixl_agent:
         tag_is_prefix: bool = True,
     ) -> bool:
         """Takes from `notifs` the agent's first message that starts with the tag, or holds it."""
-        notifs = self._using(backends).notifications(self.notifs)
-        messages = notifs.get(os.fsdecode(remote_agent_name), [])
-        for index, message in enumerate(messages):
-            if message.startswith(lookup_tag) if tag_is_prefix else lookup_tag in message:
-                del messages[index]
-                return True
+        with self._notifs_lock:
+            notifs = self._using(backends).notifications(self.notifs)
+            messages = notifs.get(os.fsdecode(remote_agent_name), [])
+            for index, message in enumerate(messages):
+                if message.startswith(lookup_tag) if tag_is_prefix else lookup_tag in message:
+                    del messages[index]
+                    return True
         return False
 
     # Metadata
