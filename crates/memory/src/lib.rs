@@ -5,6 +5,7 @@
 
 mod arena;
 mod completion;
+mod crew;
 pub mod device;
 mod error;
 mod file;
@@ -30,6 +31,7 @@ pub mod workers;
 
 pub use arena::Arena;
 pub use completion::Completion;
+pub use crew::Crew;
 pub use device::{Device, Event, Stream};
 pub use error::{Error, ErrorKind, Result, divert_warnings, warn};
 pub use kernel::Stores;

@@ -23,7 +23,7 @@
 #![forbid(unsafe_code)]
 
 mod cache;
-mod crew;
+mod crews;
 mod files;
 #[doc(hidden)]
 pub mod policy;

@@ -8,6 +8,7 @@
 
 mod access;
 mod counters;
+mod crews;
 mod engine;
 mod flight;
 mod handle;
@@ -24,7 +25,6 @@ mod rdma;
 mod reactor;
 mod region;
 mod staging;
-mod tasks;
 mod tensor;
 mod transfer;
 

@@ -15,13 +15,9 @@ use tensorweir_memory::{
 
 use super::home::Home;
 use super::{Cache, Options, Stats};
-use crate::crew::Crew;
+use crate::crews::{FILES, INWARD, OUTWARD};
 use crate::files::Spill;
 use crate::policy::{Config, Id, Policy, Slot};
-
-const FILE_THREADS: usize = 4;
-/// Two copies in flight each way keep a link busy.
-const COPY_THREADS: usize = 2;
 
 #[derive(Default)]
 pub(super) struct Record {
@@ -143,10 +139,10 @@ impl Core {
         }
         device.check()?;
         let available_bytes = Device::Cpu.free_bytes()?;
-        Crew::files().start("tw-file", FILE_THREADS)?;
+        FILES.start()?;
         if !device.is_host() {
-            Crew::inward().start("tw-load", COPY_THREADS)?;
-            Crew::outward().start("tw-store", COPY_THREADS)?;
+            INWARD.start()?;
+            OUTWARD.start()?;
         }
         // With no folder named, only a cache that does spill needs one.
         let spill = match device.is_host().then(|| Spill::new(options.spill_dir.as_deref())) {
@@ -291,7 +287,7 @@ impl Core {
         state.sleepers += 1;
         drop(state);
         let waited = deadline.check(std::time::Instant::now()).and_then(|_| {
-            if helps && Crew::files().help() {
+            if helps && FILES.help() {
                 return Ok(());
             }
             self.signal.wait(deadline, || self.changes.load(Relaxed) != seen)

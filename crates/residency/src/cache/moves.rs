@@ -10,7 +10,7 @@ use tensorweir_memory::{Arena, Event, Memory, Result, Stream};
 
 use super::core::{Core, Handle, State};
 use super::home::Home;
-use crate::crew::Crew;
+use crate::crews::{INWARD, OUTWARD};
 use crate::files;
 use crate::policy::{Access, Action, Id, Slot, Turn};
 
@@ -138,7 +138,7 @@ impl Handle {
             }
             Home::Lower(block) => {
                 let (this, mut inward) = (self.clone(), state.means().inward.clone());
-                Crew::inward().post(move || {
+                INWARD.post(move || {
                     let mut upload = || {
                         let lease = this.core()?.lower().acquire(
                             std::slice::from_ref(&block),
@@ -155,7 +155,7 @@ impl Handle {
             }
             home => {
                 let (this, is_direct) = (self.clone(), core.is_direct(state));
-                Crew::inward().post(move || this.settle_in_host(id, &home, len_bytes, is_direct));
+                INWARD.post(move || this.settle_in_host(id, &home, len_bytes, is_direct));
             }
         }
         Ok(None)
@@ -212,7 +212,7 @@ impl Handle {
         let (this, from, outward) = (self.clone(), state.memory(id), state.means().outward.clone());
         let events: Vec<_> = state.events_of(id).cloned().collect();
         let home = state.records[id as usize].home.clone();
-        Crew::outward().post(move || {
+        OUTWARD.post(move || {
             let home = this.save(&from, home, outward, &events);
             drop(from);
             let _ = this.update(|state| state.end_store(id, home));

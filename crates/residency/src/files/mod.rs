@@ -12,7 +12,7 @@ pub use checkpoint::{Checkpoint, Part, Stored};
 pub(crate) use spill::{Spill, Spilled};
 use tensorweir_memory::{Lock, Memory, Result};
 
-use crate::crew::Crew;
+use crate::crews::FILES;
 
 /// What one thread moves at a time. Threads share a longer block.
 const CHUNK_BYTES: usize = 4 << 20;
@@ -38,7 +38,7 @@ pub(crate) fn start(chunks: Vec<Chunk>, done: impl FnOnce(Result<()>) + Send + '
     let shared = Arc::new(Lock::new((chunks.len(), Ok(()), Some(done))));
     for chunk in chunks {
         let shared = shared.clone();
-        Crew::files().post(move || {
+        FILES.post(move || {
             let result = chunk();
             let mut guard = shared.lock();
             let (left, outcome, done) = &mut *guard;

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use tensorweir_memory::{Device, Error, ErrorKind, warn_once};
 
 use super::{Link, Live};
+use crate::crews::REGISTERING;
 use crate::flight::Leg;
 use crate::mapped::{Mapping, Reach, View, reach};
 use crate::plan::Segment;
 use crate::protocol::Opened;
-use crate::tasks::Thread;
 use crate::{Handle, Path, Peer};
 
 /// What the calling thread may do for a leg.
@@ -86,12 +86,11 @@ impl Link {
                     }
                     Reach::Later => {
                         let (link, opened) = (self.arc(), opened.clone());
-                        if let Err(error) = Thread::Registering.start() {
+                        if let Err(error) = REGISTERING.start() {
                             drop(segment);
                             return leg.fail(&error);
                         }
-                        return Thread::Registering
-                            .run(move || link.choose(leg, &opened, Effort::Any));
+                        return REGISTERING.post(move || link.choose(leg, &opened, Effort::Any));
                     }
                     Reach::Never => {}
                 }

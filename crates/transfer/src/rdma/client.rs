@@ -19,6 +19,7 @@ use super::sender::Work;
 use super::slots::Slots;
 use super::trip::{Local, Remote, Way};
 use super::wire::{Answer, Ask, Card, Exposure, MAX_RAILS, Spot};
+use crate::crews::REGISTERING;
 use crate::engine::Core;
 use crate::flight::Leg;
 use crate::link::Link;
@@ -26,7 +27,6 @@ use crate::plan::Segment;
 use crate::protocol::wire::{Refusal, Token};
 use crate::protocol::{CONFIRMATION_PATIENCE, Opened, explain};
 use crate::reactor::{self, TICK};
-use crate::tasks::Thread;
 use crate::tensor::Source;
 use crate::{Path, Peer};
 
@@ -161,7 +161,7 @@ impl Client {
         if !nics.is_empty() {
             state.registering += 1;
             let me = self.me.upgrade().expect("the caller holds it");
-            Thread::Registering.run(move || me.register(task, &nics));
+            REGISTERING.post(move || me.register(task, &nics));
         } else if waits {
             state.waiting.entry(opened.token).or_default().push(task);
         }

@@ -24,13 +24,13 @@ use super::sender::CHAIN;
 use super::wire::{self, Answer, Ask, Exposure, Key, MAILBOX_SLOTS, MAX_RAILS, SLOT_BYTES};
 use crate::access::Access;
 use crate::counters::{Role, Tally, count_served};
+use crate::crews::{CONTROL, REGISTERING, ROUTING};
 use crate::engine::Core;
 use crate::link::Link;
 use crate::plan::Extent;
 use crate::protocol::refuse;
 use crate::protocol::wire::{Refusal, Token};
 use crate::staging::Stage;
-use crate::tasks::Thread;
 use crate::{Path, Peer};
 
 /// Binding takes microseconds.
@@ -111,7 +111,7 @@ impl Host {
         };
         let host = self.clone();
         match ask {
-            Ask::Ports => Thread::Control.run(move || {
+            Ask::Ports => CONTROL.post(move || {
                 let cards = host.core.nics.ports().iter().map(NicPort::card).collect();
                 host.answer(Answer::Ports {
                     cards,
@@ -119,12 +119,12 @@ impl Host {
                 });
             }),
             Ask::Connect { rail, port, from } => {
-                Thread::Control.run(move || host.connect(rail, port, from.0));
+                CONTROL.post(move || host.connect(rail, port, from.0));
             }
-            Ask::Fence { rail } => Thread::Control.run(move || host.fence(rail)),
+            Ask::Fence { rail } => CONTROL.post(move || host.fence(rail)),
             Ask::Expose { rail, token } => {
                 let lent = lent(token);
-                Thread::Registering.run(move || {
+                REGISTERING.post(move || {
                     let exposure = lent.map_or(Exposure::Closed, |lent| host.expose(rail, &lent));
                     host.answer(Answer::Exposed { rail, token, exposure });
                 });
@@ -151,7 +151,7 @@ impl Host {
                 warn_once!("{} cannot use one of this engine's NICs: {cause}", self.peer);
             }
         });
-        Thread::Routing.run(move || {
+        ROUTING.post(move || {
             let to = rail.and_then(|rail| rail.end.connect(&from).map(|()| rail.end.endpoint));
             let to = to.map(wire::Endpoint).map_err(|cause| cause.to_string());
             self.answer(Answer::Connected { rail: id, to });

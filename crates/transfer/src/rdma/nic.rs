@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use rustix::event::epoll::EventFlags;
 use tensorweir_memory::fork::{Descriptor, PerProcess};
 use tensorweir_memory::ledger::{self, Resource};
-use tensorweir_memory::{Error, ErrorKind, Locality, Lock, Result, warn_once};
+use tensorweir_memory::{Crew, Error, ErrorKind, Locality, Lock, Result, warn_once};
 use tensorweir_verbs::{self as verbs, Event, Limits};
 
 use super::pair::Pair;
@@ -17,8 +17,8 @@ use super::poller::Queue;
 use super::registration::{Keys, LOCKED_ON};
 use super::sender::Sender;
 use super::wire::MAX_RAILS;
+use crate::crews::{CONTROL, REGISTERING, ROUTING};
 use crate::reactor::{self, Reactor, Source};
-use crate::tasks::Thread;
 
 /// Where the kernel lists its RDMA devices.
 pub(super) const SYSFS: &str = "/sys/class/infiniband";
@@ -247,9 +247,7 @@ impl Nics {
             nics = Self { may_exist: !ports.is_empty(), ports: OnceLock::from(ports) };
         }
         if nics.may_exist {
-            [Thread::Control, Thread::Routing, Thread::Registering]
-                .into_iter()
-                .try_for_each(Thread::start)?;
+            [&CONTROL, &ROUTING, &REGISTERING].into_iter().try_for_each(Crew::start)?;
         }
         Ok(nics)
     }

@@ -21,8 +21,8 @@ use super::sender::{SendQueue, Work, Wreck};
 use super::slots::Slots;
 use super::trip::{self, Trip};
 use super::wire::{self, Ask};
+use crate::crews::{CONTROL, ROUTING};
 use crate::reactor::next_key;
-use crate::tasks::Thread;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
@@ -104,7 +104,7 @@ impl Client {
     /// Runs a step of a rail's life on the control thread, unless the client has gone by then.
     pub(super) fn later(&self, step: impl FnOnce(&Self) + Send + 'static) {
         if let Some(client) = self.me.upgrade() {
-            Thread::Control.run(move || step(&client));
+            CONTROL.post(move || step(&client));
         }
     }
 
@@ -150,7 +150,7 @@ impl Client {
     pub(super) fn handle_connected(&self, id: u64, to: Result<Endpoint>) {
         let connection = self.state.lock().rail_of(id).and_then(|rail| rail.connection().cloned());
         if let Some((connection, me)) = connection.zip(self.me.upgrade()) {
-            Thread::Routing.run(move || me.probe(&connection, to));
+            ROUTING.post(move || me.probe(&connection, to));
         }
     }
 

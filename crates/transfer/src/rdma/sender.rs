@@ -14,7 +14,7 @@ use tensorweir_verbs::{Fault, Request};
 
 use super::poller::{Cause, Ids, Port, Route};
 use super::trip::{CHUNK_SPANS, Trip, Way};
-use crate::tasks::Thread;
+use crate::crews::CONTROL;
 
 /// Five chunks, each with the read that follows a write. 64 of these fill a queue of 2^14 entries.
 pub(super) const DEPTH: u32 = 5 * CHAIN as u32;
@@ -317,7 +317,7 @@ impl<Q: SendQueue> Route for Sender<Q> {
 
     fn drained(&self) {
         if let Some(sender) = self.me.upgrade() {
-            Thread::Control.run(move || sender.destroy());
+            CONTROL.post(move || sender.destroy());
         }
     }
 }
