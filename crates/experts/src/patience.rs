@@ -16,10 +16,6 @@ pub(crate) struct Patience<'a> {
     is_closed: &'a AtomicBool,
 }
 
-pub(crate) fn closed(what: &str) -> Error {
-    Error::new(ErrorKind::Access, format_args!("the {what} is closed"))
-}
-
 impl<'a> Patience<'a> {
     pub(crate) fn new(timeout: Duration, is_closed: &'a AtomicBool) -> Self {
         Self { deadline: Deadline::after(Some(timeout)), timeout, start: Instant::now(), is_closed }
@@ -34,7 +30,7 @@ impl<'a> Patience<'a> {
 
     pub(crate) fn explain(&self, gave_up: GaveUp, awaited: impl Display) -> Error {
         match gave_up {
-            GaveUp::Interrupted => Error::new(ErrorKind::Cancelled, "the wait was interrupted"),
+            GaveUp::Interrupted => Error::interrupted(),
             GaveUp::TimedOut => Error::new(
                 ErrorKind::TimedOut,
                 format_args!("timed out after {:?} of waiting for {awaited}", self.timeout),
@@ -49,7 +45,7 @@ impl<'a> Patience<'a> {
         awaited: impl FnOnce() -> D,
     ) -> Result<Duration> {
         if self.is_closed.load(Relaxed) {
-            return Err(closed("scope"));
+            return Err(Error::closed("the scope"));
         }
         match self.deadline.check(Instant::now()) {
             Ok(left) => Ok(left.map_or(most, |left| left.min(most))),

@@ -13,12 +13,12 @@ use std::time::Duration;
 use tensorweir_memory::device::RowType;
 use tensorweir_memory::fork::ForkGuard;
 use tensorweir_memory::wait::Signal;
-use tensorweir_memory::{Device, Error, ErrorKind, Event, Lock, Result, Stream};
+use tensorweir_memory::{Device, Error, Event, Lock, Result, Stream};
 use tensorweir_transfer::{EngineOptions, Tensor};
 
 use crate::buffer::Buffer;
 use crate::group::{Group, Roster};
-use crate::patience::{Patience, closed};
+use crate::patience::Patience;
 use crate::{Call, Geometry, Route, Routed};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -112,7 +112,7 @@ impl Shared {
         waited.map_err(|why| patience.explain(why, "another thread's call in this scope"))?;
         let result = match state.filter(|_| !self.is_closed.load(Relaxed)) {
             Some(mut state) => call(&mut state, patience),
-            None => Err(closed("scope")),
+            None => Err(Error::closed("the scope")),
         };
         self.tidy();
         result
@@ -188,16 +188,14 @@ impl Scope {
     }
 
     fn shared(&self) -> Result<&Shared> {
-        self.shared.get().ok_or_else(|| {
-            Error::new(ErrorKind::Forked, "this scope belongs to the process that called fork")
-        })
+        self.shared.get().ok_or_else(|| Error::forked("this scope"))
     }
 
     /// A new scope of the same ranks, for a copy of the model. This waits for nobody: the `n`-th
     /// copy of a scope on one rank works with its `n`-th copy on the others.
     pub fn copy(&self) -> Result<Self> {
         let shared = self.shared()?;
-        let roster = shared.roster.lock().clone().ok_or_else(|| closed("scope"))?;
+        let roster = shared.roster.lock().clone().ok_or_else(|| Error::closed("the scope"))?;
         Self::of(roster.copy(shared.copies.fetch_add(1, Relaxed)), shared.timeout)
     }
 
@@ -216,7 +214,7 @@ impl Scope {
     pub fn exchange(&self, geometry: Geometry) -> Result<Exchange> {
         let (shared, row) = (self.shared()?, geometry.check(self.ranks)?);
         if shared.is_closed.load(Relaxed) {
-            return Err(closed("scope"));
+            return Err(Error::closed("the scope"));
         }
         *shared.claims.lock().entry(geometry.clone()).or_default() += 1;
         let number = shared.exchanges.fetch_add(1, Relaxed);
@@ -257,7 +255,11 @@ impl Exchange {
     }
 
     pub(crate) fn shared(&self) -> Result<&Shared> {
-        if self.is_closed.load(Relaxed) { Err(closed("exchange")) } else { self.scope.shared() }
+        if self.is_closed.load(Relaxed) {
+            Err(Error::closed("the exchange"))
+        } else {
+            self.scope.shared()
+        }
     }
 
     /// How many of its scope's exchanges were made before it, and after it.

@@ -13,7 +13,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::ledger::{self, Claim, Resource};
 use crate::settings::HUGE_PAGES;
-use crate::{Bytes, Device, Error, ErrorKind, Memory, Result, pages, system};
+use crate::{Bytes, Device, Error, Memory, Result, pages, system};
 
 struct Private {
     address: usize,
@@ -41,14 +41,8 @@ impl Arena {
         if !device.is_host() {
             return Ok(Self { memory: device.allocate(len_bytes, holder)?, is_private: false });
         }
-        // The kernel's answer to too much would come later, and be to kill a process.
-        let (size, available) = (Bytes(len_bytes as u64), Bytes(system::available_bytes()));
-        if size.0 > available.0 {
-            return Err(Error::new(
-                ErrorKind::Resource,
-                format_args!("cannot set {size} aside: only {available} of memory is available"),
-            ));
-        }
+        let size = Bytes(len_bytes as u64);
+        system::check_available(len_bytes, format_args!("set {size} aside"))?;
         let is_huge = HUGE_PAGES.get()? != 0 && pages::huge_bytes() <= len_bytes;
         let align = if is_huge { pages::huge_bytes() } else { pages::base_bytes() };
         let claim = ledger::claim(Resource::PoolBytes, "cpu", holder, size.0)?;

@@ -54,6 +54,32 @@ impl Error {
         Self::new(ErrorKind::Invalid, message)
     }
 
+    /// A name that is none of the `known` ones of its kind, such as a setting or a transport.
+    #[doc(hidden)]
+    pub fn unknown<'a>(what: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
+        let known: Vec<_> = known.into_iter().collect();
+        let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
+        Self::invalid(format_args!("there is no {what} {name:?}; there are: {known}"))
+    }
+
+    /// A use of something that has been closed.
+    #[doc(hidden)]
+    pub fn closed(what: impl Display) -> Self {
+        Self::new(ErrorKind::Access, format_args!("{what} is closed"))
+    }
+
+    /// A use, in a forked child, of something that its parent made.
+    #[doc(hidden)]
+    pub fn forked(what: &str) -> Self {
+        Self::new(ErrorKind::Forked, format_args!("{what} belongs to the process that called fork"))
+    }
+
+    /// A wait that gave up on an interrupt, such as Ctrl-C.
+    #[doc(hidden)]
+    pub fn interrupted() -> Self {
+        Self::new(ErrorKind::Cancelled, "the wait was interrupted")
+    }
+
     /// A system call that failed while trying to do `action`.
     pub fn system(action: impl Display, cause: impl Into<io::Error>) -> Self {
         let cause = cause.into();

@@ -226,10 +226,8 @@ impl Setting {
 /// If one is wrong, none changes.
 pub fn configure<'a>(changes: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<()> {
     let parse = |(name, text): (&str, &str)| {
-        let setting = table().find(|setting| setting.name == name).ok_or_else(|| {
-            let names = table().map(|setting| setting.name).collect::<Vec<_>>().join(", ");
-            Error::invalid(format_args!("there is no setting {name:?}; there are: {names}"))
-        })?;
+        let unknown = || Error::unknown("setting", name, table().map(|setting| setting.name));
+        let setting = table().find(|setting| setting.name == name).ok_or_else(unknown)?;
         Ok((setting, setting.parse(name, text)?))
     };
     for (setting, value) in changes.into_iter().map(parse).collect::<Result<Vec<_>>>()? {

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use rustix::fs::MemfdFlags;
 
 use crate::mapping::{Mapping, SharedFile};
-use crate::{Bytes, Error, ErrorKind, Lock, Result, pages, system, warn_once};
+use crate::{Bytes, Error, Lock, Result, pages, system, warn_once};
 
 /// Memory that the pool divides among tensors, and that a peer can map.
 #[derive(Debug)]
@@ -27,9 +27,8 @@ pub struct Slab {
 impl Slab {
     /// A slab of zeros. With `huge`, `len_bytes` must be whole huge pages.
     pub(crate) fn new(len_bytes: usize, huge: bool) -> Result<Self> {
-        let failed = |cause| {
-            Error::system(format_args!("add {} to the pool", Bytes(len_bytes as u64)), cause)
-        };
+        let size = Bytes(len_bytes as u64);
+        let failed = |cause| Error::system(format_args!("add {size} to the pool"), cause);
         if huge {
             let size_flag = pages::huge_bytes().ilog2() << libc::MFD_HUGE_SHIFT;
             let flags = MemfdFlags::HUGETLB | MemfdFlags::from_bits_retain(size_flag);
@@ -39,27 +38,15 @@ impl Slab {
                 return Ok(Self { page_bytes: pages::huge_bytes(), ..reserved });
             }
         }
-        // A slab is committed at once, and the kernel's answer to too much is to kill a process.
-        let available = system::available_bytes();
-        if len_bytes as u64 > available {
-            return Err(Error::new(
-                ErrorKind::Resource,
-                format_args!(
-                    "cannot add {} to pool_bytes: only {} of memory is available",
-                    Bytes(len_bytes as u64),
-                    Bytes(available)
-                ),
-            ));
-        }
+        system::check_available(len_bytes, format_args!("add {size} to pool_bytes"))?;
         let slab = Self::map(len_bytes, MemfdFlags::empty()).map_err(failed)?;
         if !huge {
             pages::keep_small(&slab.mapping);
         } else if let Err(cause) = pages::make_huge(&slab.mapping) {
             warn_once!(
-                "{} of pool memory is on small pages, not huge pages: {cause}. Copies are slower \
+                "{size} of pool memory is on small pages, not huge pages: {cause}. Copies are slower \
                  and a NIC needs more translation entries. Reserve huge pages with \
-                 vm.nr_hugepages, or accept small pages with TENSORWEIR_HUGE_PAGES=0",
-                Bytes(len_bytes as u64)
+                 vm.nr_hugepages, or accept small pages with TENSORWEIR_HUGE_PAGES=0"
             );
         } else {
             return Ok(Self { page_bytes: pages::huge_bytes(), ..slab });

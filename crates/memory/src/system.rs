@@ -1,9 +1,11 @@
 //! What the machine offers: cores, memory, and the NUMA node of the calling thread.
 
+use std::fmt::Display;
 use std::fs;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::fork::PerProcess;
+use crate::{Bytes, Error, ErrorKind, Result};
 
 /// The cores that this process may use.
 pub(crate) fn cores() -> usize {
@@ -32,6 +34,17 @@ pub(crate) fn available_bytes() -> u64 {
     let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
     let machine = field(&meminfo, "MemAvailable:").map_or(u64::MAX, |kib| kib * 1024);
     machine.min(cgroup_room_bytes().unwrap_or(u64::MAX))
+}
+
+/// Refuses an `action` that would commit more than that. The kernel's answer to too much would come
+/// later, and be to kill a process.
+pub(crate) fn check_available(len_bytes: usize, action: impl Display) -> Result<()> {
+    let available = Bytes(available_bytes());
+    if len_bytes as u64 <= available.0 {
+        return Ok(());
+    }
+    let message = format_args!("cannot {action}: only {available} of memory is available");
+    Err(Error::new(ErrorKind::Resource, message))
 }
 
 /// The least room under any enclosing cgroup (v2), counting its page cache as room.

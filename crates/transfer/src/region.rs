@@ -60,7 +60,7 @@ pub(crate) struct Registration {
 
 impl Registration {
     fn closed(&self) -> Error {
-        Error::new(ErrorKind::Access, format_args!("region {:?} is closed", self.options.name))
+        Error::closed(format_args!("region {:?}", self.options.name))
     }
 
     /// Has `close` stop this flight.

@@ -11,7 +11,7 @@ use super::backend::Mark;
 use super::watcher;
 use crate::fork::ForkGuard;
 use crate::wait::{self, Deadline, GaveUp, Step};
-use crate::{Error, ErrorKind, Lock, Memory, Result};
+use crate::{Error, Lock, Memory, Result};
 
 struct Pending {
     mark: Option<Box<dyn Mark>>,
@@ -69,10 +69,7 @@ impl Event {
         match self.0.as_ref().map(|pending| pending.get()) {
             None => Some(Ok(())),
             Some(Some(pending)) => pending.poll(),
-            Some(None) => Some(Err(Error::new(
-                ErrorKind::Forked,
-                "this event belongs to the process that called fork",
-            ))),
+            Some(None) => Some(Err(Error::forked("this event"))),
         }
     }
 

@@ -91,13 +91,10 @@ impl FromStr for Resource {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.iter().copied().find(|resource| resource.name() == name).ok_or_else(|| {
-            let names = Self::ALL.iter().map(|resource| resource.name()).collect::<Vec<_>>();
-            Error::invalid(format_args!(
-                "there is no resource {name:?}; there are: {}",
-                names.join(", ")
-            ))
-        })
+        let all = || Self::ALL.iter().copied();
+        all()
+            .find(|resource| resource.name() == name)
+            .ok_or_else(|| Error::unknown("resource", name, all().map(Self::name)))
     }
 }
 

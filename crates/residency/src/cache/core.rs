@@ -67,11 +67,7 @@ pub(super) struct State {
 
 impl State {
     pub(super) fn check_open(&self) -> Result<()> {
-        if self.is_closed {
-            Err(Error::new(ErrorKind::Access, "the cache is closed"))
-        } else {
-            Ok(())
-        }
+        if self.is_closed { Err(Error::closed("the cache")) } else { Ok(()) }
     }
 
     pub(super) fn means(&self) -> &Means {
@@ -294,12 +290,8 @@ impl Core {
         });
         let mut state = self.state.lock();
         state.sleepers -= 1;
-        (state, waited.map_err(|_| interrupted()))
+        (state, waited.map_err(|_| Error::interrupted()))
     }
-}
-
-pub(super) fn interrupted() -> Error {
-    Error::new(ErrorKind::Cancelled, "the wait for the cache was interrupted")
 }
 
 /// A reference to a [`Core`], which a forked child leaves alone.
@@ -316,9 +308,7 @@ impl Handle {
     }
 
     pub(super) fn core(&self) -> Result<&Core> {
-        let forked =
-            || Error::new(ErrorKind::Forked, "the cache belongs to the process that called fork");
-        self.0.get().ok_or_else(forked)
+        self.0.get().ok_or_else(|| Error::forked("the cache"))
     }
 
     /// Changes the state, does what the policy then asks for, and wakes those who wait.

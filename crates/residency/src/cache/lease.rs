@@ -12,7 +12,7 @@ use tensorweir_memory::wait::Deadline;
 use tensorweir_memory::{Bytes, Error, ErrorKind, Event, Lock, Memory, Result, Stream};
 
 use super::copy;
-use super::core::{Core, Handle, Runner, State, interrupted};
+use super::core::{Core, Handle, Runner, State};
 use super::home::Home;
 use crate::policy::{Access, Answer, Id, Request, Turn};
 
@@ -77,7 +77,7 @@ impl Lease {
 
     fn wait(&self) -> Result<()> {
         let wait = |event: &Event| event.wait_until(&mut Deadline::after(None));
-        self.ready.iter().try_for_each(|event| wait(event).map_err(|_| interrupted())?)
+        self.ready.iter().try_for_each(|event| wait(event).map_err(|_| Error::interrupted())?)
     }
 }
 

@@ -215,8 +215,7 @@ pub(super) fn open(wanted: &str, names: &[String]) -> Result<Vec<NicPort>> {
     let (name, number) =
         wanted.trim().split_once(':').map_or((wanted.trim(), None), |(a, b)| (a, Some(b)));
     if !names.iter().any(|known| known == name) {
-        let known = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
-        return Err(Error::invalid(format_args!("there is no NIC {wanted:?}; there are: {known}")));
+        return Err(Error::unknown("NIC", wanted, names.iter().map(String::as_str)));
     }
     let nic = Nic::get(name)?;
     let is_wanted = |port: &u8| number.is_none_or(|number| number.parse() == Ok(*port));
