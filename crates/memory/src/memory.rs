@@ -114,6 +114,14 @@ impl Memory {
         Some(Self { address, len_bytes, ..self.clone() })
     }
 
+    /// The same bytes, read-only unless `writable`. `guard` is dropped with their last clone.
+    pub fn lend(self, writable: bool, guard: impl Send + Sync + 'static) -> Self {
+        let (device, address, len_bytes) = (self.device(), self.as_ptr(), self.len_bytes());
+        let writable = writable && self.is_writable();
+        // SAFETY: the range is that of a memory which the new owner holds, with no more rights.
+        unsafe { Self::from_raw_on(device, address, len_bytes, writable, Arc::new((self, guard))) }
+    }
+
     /// The address at `offset`, if `len_bytes` from there are inside.
     #[inline]
     pub(crate) fn address_of(&self, offset: usize, len_bytes: usize) -> Option<usize> {

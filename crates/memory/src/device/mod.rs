@@ -84,13 +84,8 @@ impl Device {
         let attempt = || {
             let amount = len_bytes as u64;
             let claim = ledger::claim(Resource::DeviceBytes, &self.to_string(), holder, amount)?;
-            match backend.allocate(len_bytes.max(1)) {
-                Ok(held) => Ok((held.address, reaper::Slow::new((held, claim)))),
-                Err(cause) => {
-                    claim.withdraw();
-                    Err(cause)
-                }
-            }
+            let owner = claim.cover(backend.allocate(len_bytes.max(1)))?;
+            Ok((owner.0.address, reaper::Slow::new(owner)))
         };
         let (address, owner) = attempt().or_else(|_: Error| {
             reaper::settle(None);

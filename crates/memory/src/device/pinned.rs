@@ -33,14 +33,7 @@ impl Pins {
 
 /// Claims locked bytes, and gives them back unless `take` succeeds.
 fn locked(holder: &str, len: usize, take: impl FnOnce() -> Result<Held>) -> Result<Locked> {
-    let claim = ledger::claim(Resource::LockedBytes, "cpu", holder, len as u64)?;
-    match take() {
-        Ok(held) => Ok((held, claim)),
-        Err(cause) => {
-            claim.withdraw();
-            Err(cause)
-        }
-    }
+    ledger::claim(Resource::LockedBytes, "cpu", holder, len as u64)?.cover(take())
 }
 
 impl Device {

@@ -6,97 +6,22 @@
 
 mod host;
 mod mirror;
+mod resource;
+mod usage;
 
 use std::collections::BTreeMap;
-use std::fmt::{self, Display, Write};
-use std::str::FromStr;
+use std::fmt::Write;
 use std::sync::Arc;
 
 pub use host::{HostTotal, check_sharing, host_totals};
 use mirror::Mirror;
+pub use resource::Resource;
+pub use usage::{Usage, UsageRow};
 
 use crate::fork::{Epoch, PerProcess};
-use crate::settings::{NO_LIMIT, Setting};
+use crate::settings::NO_LIMIT;
 use crate::status::Row;
-use crate::{Bytes, Count, Error, ErrorKind, Lock, Result, warn_once};
-
-macro_rules! resources {
-    ($($variant:ident $name:literal $meaning:literal $remedy:literal;)*) => {
-        /// A kind of scarce thing.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        #[non_exhaustive]
-        pub enum Resource { $(#[doc = $meaning] $variant,)* }
-
-        impl Resource {
-            /// Every resource.
-            pub const ALL: &[Self] = &[$(Self::$variant),*];
-
-            /// Its name in tables, settings and Python.
-            pub fn name(self) -> &'static str {
-                match self { $(Self::$variant => $name,)* }
-            }
-
-            fn remedy(self) -> &'static str {
-                match self { $(Self::$variant => $remedy,)* }
-            }
-
-            pub(crate) fn limit_setting(self) -> &'static Setting {
-                match self { $(Self::$variant => {
-                    static LIMIT: Setting = Setting::limit(concat!("limit_", $name));
-                    &LIMIT
-                })* }
-            }
-        }
-    };
-}
-
-resources! {
-    PoolBytes "pool_bytes" "Host memory in the pool's slabs." "free some pool tensors";
-    SmallPageBytes "small_page_bytes" "The part of the pool without huge pages." "make huge pages available";
-    PeerBytes "peer_bytes" "Rings and socket buffers of connections." "close some engines";
-    LockedBytes "locked_bytes" "Memory pinned for a device." "close some regions";
-    DeviceBytes "device_bytes" "Memory on an accelerator." "free some device tensors";
-    ExchangeBuffers "exchange_buffers" "Buffers of expert exchanges." "share one scope between layers";
-    NicEntries "nic_entries" "Entries in a NIC's page table." "allocate with tensorweir.empty(), which uses huge pages";
-    MemoryRegions "memory_regions" "Registrations on a NIC." "close some regions";
-    QueuePairs "queue_pairs" "RDMA queue pairs." "close some engines";
-    CompletionQueues "completion_queues" "RDMA completion queues." "close some engines";
-}
-
-impl Resource {
-    /// An amount of this resource, in its unit.
-    pub fn format(self, amount: u64) -> String {
-        if self.name().ends_with("_bytes") {
-            Bytes(amount).to_string()
-        } else {
-            Count(amount).to_string()
-        }
-    }
-
-    /// Whether a user's processes count it together, against one limit for each NIC.
-    pub fn is_on_nic(self) -> bool {
-        matches!(
-            self,
-            Self::NicEntries | Self::MemoryRegions | Self::QueuePairs | Self::CompletionQueues
-        )
-    }
-
-    /// The user's.
-    pub(crate) fn limit(self) -> Result<Option<u64>> {
-        Ok(Some(self.limit_setting().get()?).filter(|&limit| limit != NO_LIMIT))
-    }
-}
-
-impl FromStr for Resource {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let all = || Self::ALL.iter().copied();
-        all()
-            .find(|resource| resource.name() == name)
-            .ok_or_else(|| Error::unknown("resource", name, all().map(Self::name)))
-    }
-}
+use crate::{Error, ErrorKind, Lock, Result, warn_once};
 
 /// Limits a resource on each device, or lifts its limit. What is already held stays held.
 pub fn set_limit(resource: Resource, limit: Option<u64>) {
@@ -309,6 +234,17 @@ impl Claim {
         self.release(false);
     }
 
+    /// Goes with what was made under it, or is withdrawn if that could not be made.
+    pub fn cover<T, E>(self, made: Result<T, E>) -> Result<(T, Self), E> {
+        match made {
+            Ok(made) => Ok((made, self)),
+            Err(cause) => {
+                self.withdraw();
+                Err(cause)
+            }
+        }
+    }
+
     fn release(&mut self, was_held: bool) {
         let amount = std::mem::take(&mut self.amount);
         if amount > 0 && self.epoch.is_current() {
@@ -330,51 +266,6 @@ impl Drop for Claim {
     }
 }
 
-/// One resource on one device.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct UsageRow {
-    /// What is counted.
-    pub resource: Resource,
-    /// Where; `any` for a resource that nothing has claimed yet.
-    pub device: String,
-    /// The amount held now.
-    pub used: u64,
-    /// The most that was ever held.
-    pub peak: u64,
-    /// The limit in force.
-    pub limit: Option<u64>,
-    /// Who holds how much, the largest first.
-    pub holders: Vec<(String, u64)>,
-}
-
-impl UsageRow {
-    fn new(resource: Resource, device: String, used: u64, peak: u64, limit: Option<u64>) -> Self {
-        Self { resource, device, used, peak: peak.max(used), limit, holders: Vec::new() }
-    }
-
-    fn unclaimed(resource: Resource, limit: Option<u64>) -> Self {
-        Self::new(resource, "any".into(), 0, 0, limit)
-    }
-
-    /// The three largest holders, quoted and escaped, and how many more there are.
-    pub fn largest_holders(&self) -> String {
-        let describe =
-            |(name, held): &(String, u64)| format!("{name:?} {}", self.resource.format(*held));
-        let mut holders: Vec<_> = self.holders.iter().take(3).map(describe).collect();
-        if self.holders.len() > 3 {
-            holders.push(format!("{} more", self.holders.len() - 3));
-        }
-        holders.join(", ")
-    }
-}
-
-/// The whole ledger. Prints as a table.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Usage {
-    /// At least one row for each resource.
-    pub rows: Vec<UsageRow>,
-}
-
 /// What this process holds now.
 pub fn usage() -> Result<Usage> {
     let accounts = accounts().lock();
@@ -394,36 +285,6 @@ pub fn usage() -> Result<Usage> {
         }
     }
     Ok(Usage { rows })
-}
-
-impl Usage {
-    /// The use of a resource, summed over devices.
-    pub fn used(&self, resource: Resource) -> u64 {
-        self.rows.iter().filter(|row| row.resource == resource).map(|row| row.used).sum()
-    }
-}
-
-fn table_line(f: &mut fmt::Formatter<'_>, cells: [&str; 6]) -> fmt::Result {
-    let [resource, device, used, peak, limit, holders] = cells;
-    let line = format!("{resource:<18} {device:<7} {used:>10} {peak:>10} {limit:>10}  {holders}");
-    f.write_str(line.trim_end())
-}
-
-impl Display for UsageRow {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let show = |amount| self.resource.format(amount);
-        let (used, peak) = (show(self.used), show(self.peak));
-        let limit = self.limit.map_or("-".to_owned(), show);
-        let holders = self.largest_holders();
-        table_line(f, [self.resource.name(), &self.device, &used, &peak, &limit, &holders])
-    }
-}
-
-impl Display for Usage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        table_line(f, ["resource", "device", "used", "peak", "limit", "largest holders"])?;
-        self.rows.iter().try_for_each(|row| write!(f, "\n{row}"))
-    }
 }
 
 #[cfg(test)]

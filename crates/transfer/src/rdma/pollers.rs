@@ -166,17 +166,9 @@ impl Pollers {
         let claim = ledger::claim(Resource::CompletionQueues, &nic.name, "pollers", 1)?;
         let (id, locked) = (next_key(), lock_queue(entries, COMPLETION_BYTES)?);
         let made = channels.of(nic).and_then(|it| verbs::CompletionQueue::new(&it, entries, id));
-        let raw = match made {
-            Ok(raw) => raw,
-            Err(cause) => {
-                claim.withdraw();
-                return Err(nic.explain(
-                    "make a completion queue",
-                    Resource::CompletionQueues,
-                    &cause,
-                ));
-            }
-        };
+        let (raw, claim) = claim.cover(made).map_err(|cause| {
+            nic.explain("make a completion queue", Resource::CompletionQueues, &cause)
+        })?;
         let counted = Arc::new(Counted { queue: raw.clone(), _claims: [claim, locked] });
         let queue = Queue::new(counted, &poller, entries.into(), pairs as usize);
         let weak = Arc::downgrade(&queue);
