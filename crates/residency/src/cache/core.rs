@@ -1,107 +1,18 @@
-//! What a cache's handles, blocks, leases and background jobs share.
+//! [`Core`]: what a cache's handles, blocks, leases and background jobs share.
 
-use std::collections::HashMap;
+use std::sync::MutexGuard;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, MutexGuard};
-use std::thread::ThreadId;
-use std::time::Duration;
 
-use tensorweir_memory::fork::ForkGuard;
 use tensorweir_memory::settings::{self, Watermarks};
 use tensorweir_memory::wait::{Deadline, Signal};
-use tensorweir_memory::{
-    Arena, Bytes, Device, Error, ErrorKind, Event, Lock, Memory, Result, Stream,
-};
+use tensorweir_memory::{Arena, Bytes, Device, Error, ErrorKind, Lock, Result};
 
 use super::home::Home;
+use super::state::{Means, Record, State};
 use super::{Cache, Options, Stats};
 use crate::crews::{FILES, INWARD, OUTWARD};
 use crate::files::Spill;
-use crate::policy::{Config, Id, Policy, Slot};
-
-#[derive(Default)]
-pub(super) struct Record {
-    pub(super) len_bytes: usize,
-    pub(super) home: Home,
-}
-
-/// What closing gives back.
-pub(super) struct Means {
-    pub(super) arena: Arena,
-    /// On the host.
-    pub(super) spill: Option<Result<Spill>>,
-    /// Every write into a newly given slot is on this stream, after the slot's last users.
-    pub(super) inward: Stream,
-    pub(super) outward: Stream,
-}
-
-/// A thread with leases.
-pub(super) struct Runner {
-    pub(super) thread: ThreadId,
-    pub(super) leases: usize,
-    /// It waits for pins itself, so nobody may wait for its own.
-    pub(super) is_stuck: bool,
-}
-
-pub(super) struct State {
-    pub(super) policy: Policy,
-    pub(super) records: Vec<Record>,
-    pub(super) means: Option<Means>,
-    /// The slots that are outside the arena.
-    pub(super) apart: HashMap<Id, Memory>,
-    /// For each stream that has used a block's slot, the end of its last work there.
-    pub(super) events: HashMap<Id, Vec<(usize, Event)>>,
-    /// Why a block's last load failed.
-    pub(super) failed_loads: HashMap<Id, Error>,
-    /// How many stores have failed, and why the last did.
-    pub(super) failed_stores: (u64, Option<Error>),
-    pub(super) runners: Vec<Runner>,
-    /// Whether a caller is announcing tasks. Others are served out of order meanwhile.
-    pub(super) has_leader: bool,
-    pub(super) is_closed: bool,
-    sleepers: usize,
-    pub(super) bytes_in: u64,
-    pub(super) bytes_out: u64,
-    pub(super) stall_time: Duration,
-}
-
-impl State {
-    pub(super) fn check_open(&self) -> Result<()> {
-        if self.is_closed { Err(Error::closed("the cache")) } else { Ok(()) }
-    }
-
-    pub(super) fn means(&self) -> &Means {
-        self.means.as_ref().expect("closing waits for transfers, and refuses new ones")
-    }
-
-    /// The bytes of a block that has a slot.
-    pub(super) fn memory(&self, id: Id) -> Memory {
-        let len_bytes = self.records[id as usize].len_bytes;
-        let (whole, start) = match self.policy.slot(id) {
-            Slot::At(offset) => (self.means().arena.memory(), offset as usize),
-            Slot::Apart(_) => (&self.apart[&id], 0),
-        };
-        whole.slice(start..start + len_bytes).expect("a slot is inside its memory")
-    }
-
-    pub(super) fn note_event(&mut self, id: Id, stream: usize, event: Event) {
-        let events = self.events.entry(id).or_default();
-        events.retain(|(its, event)| *its != stream && !matches!(event.poll(), Some(Ok(()))));
-        events.push((stream, event));
-    }
-
-    pub(super) fn events_of(&self, id: Id) -> impl Iterator<Item = &Event> {
-        self.events.get(&id).into_iter().flatten().map(|(_, event)| event)
-    }
-
-    /// The error of a store that has failed since so many had.
-    pub(super) fn check_stores(&self, failed_before: u64) -> Result<()> {
-        match &self.failed_stores {
-            (count, Some(error)) if *count > failed_before => Err(error.clone()),
-            _ => Ok(()),
-        }
-    }
-}
+use crate::policy::{Config, Id, Policy};
 
 pub(super) struct Core {
     pub(super) state: Lock<State>,
@@ -119,7 +30,7 @@ pub(super) struct Core {
 impl Core {
     pub(super) fn new(options: Options, above: Option<Device>) -> Result<Self> {
         settings::check()?;
-        let (device, name) = (options.device, &options.name);
+        let device = options.device;
         let least_bytes = Options::slot_bytes(device, 0);
         let budget_bytes = options.budget_bytes / least_bytes * least_bytes;
         if budget_bytes == 0 || budget_bytes > isize::MAX as u64 / 2 {
@@ -145,10 +56,7 @@ impl Core {
             Some(Err(error)) if options.spill_dir.is_some() => return Err(error),
             spill => spill,
         };
-        let arena = match above {
-            Some(gpu) => Arena::pinned(gpu, budget_bytes as usize, name)?,
-            None => Arena::new(device, budget_bytes as usize, name)?,
-        };
+        let arena = new_arena(&options, above, budget_bytes as usize)?;
         let lower = options.host_budget_bytes.map(|budget_bytes| {
             let host = Options { device: Device::Cpu, host_budget_bytes: None, ..options.clone() };
             Cache::below(Some(device), Options { budget_bytes, ..host })
@@ -161,29 +69,9 @@ impl Core {
             depth_bytes: budget_bytes / if device.is_host() || lower.is_some() { 32 } else { 64 },
             keeps_victims: lower.is_some() && options.lookahead,
         };
-        let state = State {
-            policy: Policy::new(config),
-            records: Vec::new(),
-            means: Some(Means {
-                arena,
-                spill,
-                inward: device.stream()?,
-                outward: device.stream()?,
-            }),
-            apart: HashMap::new(),
-            events: HashMap::new(),
-            failed_loads: HashMap::new(),
-            failed_stores: (0, None),
-            runners: Vec::new(),
-            has_leader: false,
-            is_closed: false,
-            sleepers: 0,
-            bytes_in: 0,
-            bytes_out: 0,
-            stall_time: Duration::ZERO,
-        };
+        let means = Means { arena, spill, inward: device.stream()?, outward: device.stream()? };
         Ok(Self {
-            state: Lock::new(state),
+            state: Lock::new(State::new(Policy::new(config), means)),
             lower: lower.transpose()?,
             options,
             above,
@@ -294,76 +182,14 @@ impl Core {
     }
 }
 
-/// A reference to a [`Core`], which a forked child leaves alone.
-#[derive(Clone)]
-pub(super) struct Handle(Arc<ForkGuard<Core>>);
-
-impl Handle {
-    pub(super) fn new(core: Core) -> Self {
-        Self(Arc::new(ForkGuard::new(core)))
-    }
-
-    pub(super) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-
-    pub(super) fn core(&self) -> Result<&Core> {
-        self.0.get().ok_or_else(|| Error::forked("the cache"))
-    }
-
-    /// Changes the state, does what the policy then asks for, and wakes those who wait.
-    pub(super) fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> Result<R> {
-        let core = self.core()?;
-        let mut state = core.state.lock();
-        let result = change(&mut state);
-        self.act(core, &mut state);
-        core.wake(&state);
-        Ok(result)
-    }
-
-    pub(super) fn flush(&self) -> Result<()> {
-        let (core, mut next, mut deadline) = (self.core()?, 0, Deadline::after(None));
-        let mut state = core.state.lock();
-        let failed_before = state.failed_stores.0;
-        loop {
-            state.check_open()?;
-            state.check_stores(failed_before)?;
-            if !state.policy.flush(&mut next) {
-                return Ok(());
-            }
-            // A transfer may end within this call, and wake nobody.
-            self.act(core, &mut state);
-            if state.policy.in_flight() > 0 {
-                let waited;
-                (state, waited) = core.sleep(state, &mut deadline);
-                waited?;
-            }
-        }
-    }
-
-    pub(super) fn close(&self) -> Result<()> {
-        let Ok(core) = self.core() else { return Ok(()) };
-        let (mut state, mut deadline) = (core.state.lock(), Deadline::after(None));
-        if !std::mem::replace(&mut state.is_closed, true) {
-            state.policy.stop();
-            core.wake(&state);
-        }
-        while state.policy.in_flight() > 0 {
-            let waited;
-            (state, waited) = core.sleep(state, &mut deadline);
-            waited?;
-        }
-        let Some(means) = state.means.take() else { return Ok(()) };
-        let (unpinned, is_lent) = (state.policy.unpinned_ranges(), state.policy.pinned_bytes() > 0);
-        let events: Vec<_> = state.events.drain().flat_map(|(_, events)| events).collect();
-        let rest = (std::mem::take(&mut state.records), std::mem::take(&mut state.apart));
-        drop(state);
-        if is_lent {
-            unpinned.into_iter().for_each(|it| means.arena.discard(it.start as _..it.end as _));
-        }
-        // A failed device has nothing more to report, and freeing its memory waits in any case.
-        let _ = events.iter().try_for_each(|(_, event)| event.wait_until(&mut deadline).map(drop));
-        drop((rest, means));
-        core.lower.as_ref().map_or(Ok(()), Cache::close)
+/// Memory for a cache's slots, which the GPU `above` it reaches if there is one.
+pub(super) fn new_arena(
+    options: &Options,
+    above: Option<Device>,
+    len_bytes: usize,
+) -> Result<Arena> {
+    match above {
+        Some(gpu) => Arena::pinned(gpu, len_bytes, &options.name),
+        None => Arena::new(options.device, len_bytes, &options.name),
     }
 }

@@ -12,8 +12,10 @@ use tensorweir_memory::wait::Deadline;
 use tensorweir_memory::{Bytes, Error, ErrorKind, Event, Lock, Memory, Result, Stream};
 
 use super::copy;
-use super::core::{Core, Handle, Runner, State};
+use super::core::Core;
+use super::handle::Handle;
 use super::home::Home;
+use super::state::{Runner, State};
 use crate::policy::{Access, Answer, Id, Request, Turn};
 
 /// The streams that were given a lease's memory.

@@ -5,16 +5,19 @@
 //! never the reverse.
 
 mod core;
+mod handle;
 mod home;
 mod lease;
 mod moves;
 mod options;
 mod queue;
+mod state;
 
 use std::fmt;
 use std::sync::Arc;
 
-use self::core::{Core, Handle};
+use self::core::Core;
+use handle::Handle;
 use home::Home;
 pub use lease::Lease;
 pub use options::{Options, Stats};
@@ -109,11 +112,7 @@ impl Cache {
     /// A block with a copy of a memory, which is not touched after this returns.
     pub fn put(&self, from: &Memory, stream: Option<&Stream>) -> Result<Block> {
         let block = self.zeros(from.len_bytes())?;
-        let lease = self.handle.reserve(
-            &[(block.0.id, Access::Overwrite)],
-            &mut Turn::Unannounced,
-            None,
-        )?;
+        let lease = self.overwrite(&block)?;
         copy(&lease[0], from, stream)?;
         self.handle.core()?.note_put(from.len_bytes());
         Ok(block)
@@ -208,6 +207,11 @@ impl Cache {
     /// that was lent stays valid until it is dropped.
     pub fn close(&self) -> Result<()> {
         self.handle.close()
+    }
+
+    /// Pins one of its own blocks, every byte of which is about to be written.
+    fn overwrite(&self, block: &Block) -> Result<Lease> {
+        self.handle.reserve(&[(block.0.id, Access::Overwrite)], &mut Turn::Unannounced, None)
     }
 
     fn id_of(&self, block: &Block) -> Result<Id> {

@@ -6,13 +6,15 @@
 
 use std::ops::Range;
 
-use tensorweir_memory::{Arena, Event, Memory, Result, Stream};
+use tensorweir_memory::{Event, Memory, Result, Stream};
 
-use super::core::{Core, Handle, State};
+use super::core::{Core, new_arena};
+use super::handle::Handle;
 use super::home::Home;
+use super::state::State;
 use crate::crews::{INWARD, OUTWARD};
 use crate::files;
-use crate::policy::{Access, Action, Id, Slot, Turn};
+use crate::policy::{Action, Id, Slot};
 
 const POISON: u8 = 0xdb;
 /// Clearing this much, or copying it to or from the page cache, costs less than handing it to a thread.
@@ -105,10 +107,7 @@ impl Handle {
         let (device, len_bytes) = (core.options.device, state.records[id as usize].len_bytes);
         if let Slot::Apart(ranges) = state.policy.slot(id) {
             ranges.iter().for_each(|range| state.means().arena.discard(in_arena(range)));
-            let arena = match core.above {
-                Some(gpu) => Arena::pinned(gpu, len_bytes, &core.options.name)?,
-                None => Arena::new(device, len_bytes, &core.options.name)?,
-            };
+            let arena = new_arena(&core.options, core.above, len_bytes)?;
             state.apart.insert(id, arena.memory().clone());
         }
         let (this, into) = (self.clone(), state.memory(id));
@@ -242,13 +241,7 @@ impl Handle {
             Home::Lower(block) => block,
             _ => lower.zeros(from.len_bytes())?,
         };
-        copy(
-            &lower.handle.reserve(
-                &[(block.0.id, Access::Overwrite)],
-                &mut Turn::Unannounced,
-                None,
-            )?[0],
-        )?;
+        copy(&lower.overwrite(&block)?[0])?;
         Ok(Home::Lower(block))
     }
 }

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use tensorweir_memory::{Result, Stream};
 
-use super::core::State;
+use super::state::State;
 use super::{Block, Cache, Lease};
 use crate::policy::{Access, Id, Turn};
 

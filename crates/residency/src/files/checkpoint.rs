@@ -14,7 +14,7 @@ use safetensors::tensor::Metadata;
 use tensorweir_memory::{Count, Error, ErrorKind, Memory, Result};
 
 use super::disk::{DiskFile, MIN_DIRECT_BYTES};
-use super::{Chunk, Float, cut};
+use super::{Chunk, Float, cut, run};
 
 /// The format's own limit, which an index is held to as well.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -133,7 +133,7 @@ impl Part {
         if !into.device().is_host() {
             return Err(Error::invalid("a checkpoint is read into host memory"));
         }
-        Self::chunks(parts, into, false).into_iter().try_for_each(|chunk| chunk())
+        run(Self::chunks(parts, into, false))
     }
 
     pub(crate) fn chunks(parts: &[Self], into: &Memory, is_direct: bool) -> Vec<Chunk> {
