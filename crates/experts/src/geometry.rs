@@ -63,10 +63,9 @@ impl Geometry {
                 format_args!("{experts} experts cannot be shared equally by {ranks} ranks");
             return Err(Error::invalid(message));
         }
-        let known =
-            [(DType::BF16, Element::Bf16), (DType::F16, Element::F16), (DType::F32, Element::F32)];
-        match known.into_iter().find(|(dtype, _)| *dtype == self.dtype) {
-            Some((_, element)) => Ok(RowType { element, width: self.hidden }),
+        let has_its_size = |element: &Element| element.size_bytes() == self.dtype.size_bytes();
+        match Element::named(self.dtype.name()).filter(has_its_size) {
+            Some(element) => Ok(RowType { element, width: self.hidden }),
             None => Err(Error::invalid(format_args!(
                 "dtype must be bfloat16, float16 or float32, not {}",
                 self.dtype

@@ -29,5 +29,5 @@ mod files;
 pub mod policy;
 
 pub use cache::{Block, Cache, Lease, Options, Queue, Stats, Task};
-pub use files::{Checkpoint, Float, Part, Stored};
+pub use files::{Checkpoint, Part, Stored};
 pub use tensorweir_memory::settings::Watermarks;

@@ -11,10 +11,11 @@ use std::time::SystemTime;
 
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
+use tensorweir_memory::device::Element;
 use tensorweir_memory::{Count, Error, ErrorKind, Memory, Result};
 
 use super::disk::{DiskFile, MIN_DIRECT_BYTES};
-use super::{Chunk, Float, cut, run};
+use super::{Chunk, cast, cut, run};
 
 /// The format's own limit, which an index is held to as well.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -96,7 +97,7 @@ impl Stored {
     /// Some of its elements, in row-major order, converted if `dtype` is not its own.
     pub fn part(self: &Arc<Self>, elements: Range<u64>, dtype: &str) -> Result<Part> {
         let (own, count) = (self.dtype(), self.shape.iter().product::<usize>() as u64);
-        let cast = Float::named(&own).zip(Float::named(dtype)).filter(|(from, to)| from != to);
+        let cast = Element::named(&own).zip(Element::named(dtype)).filter(|(from, to)| from != to);
         let (name, size_bytes) = (&self.name, self.dtype.bitsize() as u64 / 8);
         if (cast.is_none() && own != dtype) || size_bytes == 0 {
             let why = format_args!("has {name:?} as {own}, which cannot be read as {dtype}");
@@ -115,7 +116,7 @@ impl Stored {
 pub struct Part {
     tensor: Arc<Stored>,
     bytes: Range<u64>,
-    cast: Option<(Float, Float)>,
+    cast: Option<(Element, Element)>,
 }
 
 impl Part {
@@ -159,7 +160,7 @@ impl Part {
                 let stored = |len_bytes| len_bytes / to.size_bytes() * from.size_bytes();
                 let offset = self.bytes.start + stored(at) as u64;
                 shard.disk.read_with(offset, stored(into.len_bytes()), is_direct, |at, bytes| {
-                    from.convert(bytes, to, into, at / from.size_bytes());
+                    cast::convert(bytes, from, to, into, at / from.size_bytes());
                 })
             }
         };

@@ -7,7 +7,6 @@ mod spill;
 
 use std::sync::Arc;
 
-pub use cast::Float;
 pub use checkpoint::{Checkpoint, Part, Stored};
 pub(crate) use spill::{Spill, Spilled};
 use tensorweir_memory::{Lock, Memory, Result};

@@ -29,7 +29,7 @@ static SUM: Kernel = Kernel { name: c"sum_rows", on_host: host::sum, ..SPREAD };
 /// A block of threads takes one group at a time.
 const MAX_BLOCKS: usize = 1 << 20;
 
-/// What a row is made of. The kernels know these by number.
+/// A floating-point type that we compute with. The kernels know these by number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Element {
     /// `bfloat16`.
@@ -41,6 +41,16 @@ pub enum Element {
 }
 
 impl Element {
+    /// By its name in numpy and torch.
+    pub fn named(name: &str) -> Option<Self> {
+        match name {
+            "bfloat16" => Some(Self::Bf16),
+            "float16" => Some(Self::F16),
+            "float32" => Some(Self::F32),
+            _ => None,
+        }
+    }
+
     /// The size of one.
     pub const fn size_bytes(self) -> usize {
         if matches!(self, Self::F32) { 4 } else { 2 }
