@@ -7,10 +7,10 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use tensorweir_memory::wait::{Deadline, GaveUp, Signal};
-use tensorweir_memory::{Lock, Result};
+use tensorweir_memory::{Error, Lock, Result};
 
 use crate::Peer;
-use crate::engine::{closed, interrupted};
+use crate::engine::closed;
 use crate::limits::{MAX_LOST_PEERS, MAX_QUEUED_NOTIFICATION_BYTES, MAX_QUEUED_NOTIFICATIONS};
 
 /// Futures that were dropped leave their wakers behind; at this many, all are woken and forgotten.
@@ -136,7 +136,7 @@ impl Inbox {
             {
                 Ok(()) => {}
                 Err(GaveUp::TimedOut) => return Ok(Vec::new()),
-                Err(GaveUp::Interrupted) => return Err(interrupted()),
+                Err(GaveUp::Interrupted) => return Err(Error::interrupted()),
             }
         }
     }

@@ -12,7 +12,7 @@ use tensorweir_memory::fork::ForkGuard;
 use tensorweir_memory::wait::{Deadline, GaveUp};
 use tensorweir_memory::{Error, ErrorKind, Result};
 
-use crate::engine::{forked, interrupted};
+use crate::engine::forked;
 use crate::flight::Flight;
 
 /// The way that bytes travel.
@@ -55,10 +55,8 @@ impl FromStr for Path {
 
     fn from_str(name: &str) -> Result<Self> {
         let is_it = |path: &Self| path.name().eq_ignore_ascii_case(name.trim());
-        Self::ALL.iter().copied().find(is_it).ok_or_else(|| {
-            let names = Self::ALL.iter().map(|path| path.name()).collect::<Vec<_>>().join(", ");
-            Error::invalid(format_args!("there is no transport {name:?}; there are: {names}"))
-        })
+        let all = || Self::ALL.iter().copied();
+        all().find(is_it).ok_or_else(|| Error::unknown("transport", name, all().map(Self::name)))
     }
 }
 
@@ -100,7 +98,7 @@ impl Transfer {
         if !self.is_done() {
             match flight.wait(&mut Deadline::after(timeout)) {
                 Ok(()) => {}
-                Err(GaveUp::Interrupted) => self.stop(flight, &interrupted()),
+                Err(GaveUp::Interrupted) => self.stop(flight, &Error::interrupted()),
                 Err(GaveUp::TimedOut) => {
                     let timeout = timeout.unwrap_or_default();
                     let message = format_args!("the transfer timed out after {timeout:?}");

@@ -1,31 +1,34 @@
 //! [`Engine`]: what a process registers tensors with, and starts transfers on.
 
+mod channel;
+mod options;
+mod start;
+
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use channel::{Channel, Target};
+pub use options::EngineOptions;
 use tensorweir_memory::fork::ForkGuard;
 use tensorweir_memory::status::Board;
-use tensorweir_memory::wait::Step;
-use tensorweir_memory::{Device, Error, ErrorKind, Event, Result, device, settings, warn, workers};
+use tensorweir_memory::{Device, Error, ErrorKind, Result, settings, warn, workers};
 
 use crate::access::Registry;
-use crate::flight::{Flight, Leg, Load, Note};
+use crate::flight::Load;
 use crate::identity::{EngineId, Origin, Space, host_id, random};
 use crate::inbox::{Inbox, Queues};
-use crate::limits::{self, MAX_NOTIFICATION_BYTES};
 use crate::link::dial;
 use crate::listener::{self, Listener};
 use crate::peers::Peers;
 use crate::plan::Plan;
 use crate::rdma::Nics;
 use crate::reactor::Reactor;
-use crate::tensor::Source;
 use crate::{Handle, Notification, Op, Path, Peer, Region, RegionOptions, Tensors, Transfer, View};
 
 pub(crate) fn closed() -> Error {
-    Error::new(ErrorKind::Access, "the engine is closed")
+    Error::closed("the engine")
 }
 
 pub(crate) fn forked() -> Error {
@@ -33,37 +36,6 @@ pub(crate) fn forked() -> Error {
         ErrorKind::Forked,
         "this belongs to the process that called fork; make a new engine in the child",
     )
-}
-
-pub(crate) fn interrupted() -> Error {
-    Error::new(ErrorKind::Cancelled, "the wait was interrupted")
-}
-
-/// How to make an engine.
-#[derive(Clone, Debug)]
-pub struct EngineOptions {
-    /// The address or name to listen on; `0.0.0.0` or `::` for all. By default, loopback.
-    pub host: Option<String>,
-    /// The TCP port. By default, any free one.
-    pub port: u16,
-    /// The paths that it may use, as owner and as caller. By default, all.
-    pub transports: Vec<Path>,
-    /// The NICs that it may use for RDMA, each as `mlx5_0` or with a port as `mlx5_0:1`. By default, all.
-    pub nics: Option<Vec<String>>,
-    /// How long a peer may make no progress before its transfers fail. By default, 30 s.
-    pub timeout: Duration,
-}
-
-impl Default for EngineOptions {
-    fn default() -> Self {
-        Self {
-            host: None,
-            port: 0,
-            transports: Path::ALL.to_vec(),
-            nics: None,
-            timeout: Duration::from_secs(30),
-        }
-    }
 }
 
 /// What an engine shares with its connections.
@@ -105,27 +77,6 @@ impl Drop for Running {
     }
 }
 
-/// Whom to notify: a peer, or the owner of a handle.
-#[derive(Clone, Copy, Debug)]
-pub enum Target<'a> {
-    /// A peer that has notified us, or that we have connected to.
-    Peer(&'a Peer),
-    /// The owner of this handle, which must be open.
-    Owner(&'a Handle),
-}
-
-impl<'a> From<&'a Peer> for Target<'a> {
-    fn from(peer: &'a Peer) -> Self {
-        Self::Peer(peer)
-    }
-}
-
-impl<'a> From<&'a Handle> for Target<'a> {
-    fn from(handle: &'a Handle) -> Self {
-        Self::Owner(handle)
-    }
-}
-
 /// Serves its regions to peers, and moves tensors to and from theirs. Any thread may call it.
 /// Dropping it closes it.
 pub struct Engine {
@@ -141,23 +92,10 @@ impl Engine {
 
     /// An engine with these options.
     pub fn with_options(options: EngineOptions) -> Result<Self> {
+        options.check()?;
+        let (shm, tcp) = (options.needs_unix_socket(), options.needs_tcp());
         let EngineOptions { host, port, transports: paths, nics, timeout } = options;
-        let shm = paths.contains(&Path::Shm) || paths.contains(&Path::CudaIpc);
         let rdma = paths.contains(&Path::Rdma);
-        // RDMA is set up over TCP.
-        let tcp = paths.contains(&Path::Tcp) || rdma;
-        if paths.is_empty() {
-            return Err(Error::invalid("transports must name at least one transport"));
-        }
-        if !tcp && (host.is_some() || port != 0) {
-            return Err(Error::invalid("host and port need \"tcp\" among the transports"));
-        }
-        if timeout.is_zero() {
-            return Err(Error::invalid("an engine's timeout must be more than zero"));
-        }
-        if !rdma && nics.as_ref().is_some_and(|nics| !nics.is_empty()) {
-            return Err(Error::invalid("nics needs \"rdma\" among the transports"));
-        }
         settings::check()?;
         let nics = if rdma { Nics::new(nics.as_deref())? } else { Nics::none() };
         if !nics.may_exist && paths.iter().all(|&path| path == Path::Rdma) {
@@ -308,7 +246,7 @@ impl Engine {
     /// Notifications of their own, for a library that shares this engine. The engine's own calls
     /// use channel 0.
     pub fn channel(&self, id: u64) -> Channel<'_> {
-        Channel { engine: self, id }
+        Channel::new(self, id)
     }
 
     /// Waits for peers to be lost and takes all that have been; none if the time is up. A peer is
@@ -322,144 +260,10 @@ impl Engine {
     pub fn close(&self) -> Result<()> {
         self.running.get().map_or(Ok(()), Running::close)
     }
-
-    fn start(&self, plan: Plan, note: Option<Note>) -> Result<Transfer> {
-        let core = self.core()?;
-        plan.segments.iter().filter_map(|segment| segment.device).try_for_each(Device::warm_up)?;
-        let starting = Flight::new(plan, note, &core.load)?;
-        let flight = starting.flight.clone();
-        let segments = || flight.legs().filter_map(|leg| Some((leg.segment()?, leg)));
-        let ready = core.peers.check_open().and_then(|()| {
-            segments().try_for_each(|(segment, _)| match &segment.local.source {
-                Source::Region(region) => region.add_user(&flight),
-                _ => Ok(()),
-            })
-        });
-        if ready.is_ok() {
-            let events: Vec<_> =
-                segments().flat_map(|(segment, _)| segment.local.after.clone()).collect();
-            match Event::poll_all(&events) {
-                Some(outcome) => route_all(core, &flight, outcome),
-                None => route_after(core.clone(), flight.clone(), events),
-            }
-        }
-        starting.finish(ready.clone());
-        flight.help_if_tiny();
-        ready.map(|()| Transfer::new(flight))
-    }
-}
-
-/// Starts every leg, or fails them. The caller must have a hold.
-fn route_all(core: &Arc<Core>, flight: &Arc<Flight>, start: Result<()>) {
-    for leg in flight.legs() {
-        match (&start, leg.segment().map(|segment| segment.handle.clone())) {
-            (Ok(()), Some(handle)) => route(core, &leg, &handle),
-            (Err(error), _) => leg.fail(error),
-            (_, None) => {}
-        }
-    }
-}
-
-/// Starts a flight when these events have passed. They are awaited here and not on a device's stream,
-/// where they would hold up other transfers and could not be cancelled.
-fn route_after(core: Arc<Core>, flight: Arc<Flight>, events: Vec<Event>) {
-    device::watch(move || {
-        let closed = core.peers.check_open().err();
-        let closed = closed.map(|_| Error::new(ErrorKind::Cancelled, "the engine was closed"));
-        let ended = flight.stopped().cloned().or(closed);
-        let Some(start) = ended.map(Err).or_else(|| Event::poll_all(&events)) else {
-            return Step::Idle;
-        };
-        if let Some(hold) = flight.legs().find_map(|leg| leg.hold()) {
-            route_all(&core, &flight, start);
-            hold.finish(Ok(()));
-        }
-        Step::Done
-    });
-}
-
-/// Gives a leg to its owner's connection. One that turns out to have just closed is replaced.
-fn route(core: &Arc<Core>, leg: &Leg, handle: &Handle) {
-    for is_last_try in [false, true] {
-        let link = match core.peers.link_to(core, handle) {
-            Ok(link) => link,
-            Err(error) => return leg.fail(&error),
-        };
-        if link.route(leg, handle) {
-            return leg.flight.add_recipient(&link, None);
-        }
-        if let Some(error) = link.closed().filter(|_| is_last_try) {
-            leg.fail(error);
-        }
-    }
 }
 
 impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Engine({}, {:?})", self.origin.engine, self.origin.addresses)
-    }
-}
-
-/// An engine, with notifications that no other channel sees. Its calls are those of [`Engine`].
-#[derive(Clone, Copy, Debug)]
-pub struct Channel<'a> {
-    engine: &'a Engine,
-    id: u64,
-}
-
-impl Channel<'_> {
-    fn note(self, payload: &[u8]) -> Result<Note> {
-        limits::check(payload.len(), MAX_NOTIFICATION_BYTES, "bytes in a notification")?;
-        Ok(Note { channel: self.id, payload: payload.to_vec() })
-    }
-
-    /// See [`Engine::submit`].
-    pub fn submit(
-        self,
-        ops: impl IntoIterator<Item = Op>,
-        notify: Option<&[u8]>,
-    ) -> Result<Transfer> {
-        self.engine.core()?;
-        let (note, plan) = (notify.map(|payload| self.note(payload)).transpose()?, Plan::new(ops)?);
-        if note.is_some() && plan.segments.is_empty() {
-            return Err(Error::invalid("an empty batch has no owner to notify"));
-        }
-        self.engine.start(plan, note)
-    }
-
-    /// See [`Engine::notify`].
-    pub fn notify<'a>(self, to: impl Into<Target<'a>>, payload: &[u8]) -> Result<Transfer> {
-        let (core, note) = (self.engine.core()?, self.note(payload)?);
-        core.peers.check_open()?;
-        let found = match to.into() {
-            Target::Owner(handle) => {
-                core.peers.link_to(core, handle).map(|link| (link, Some(handle.clone())))
-            }
-            Target::Peer(peer) => core.peers.link_to_notify(core, peer).map(|link| {
-                let first_handle = || link.peer.get()?.handle().cloned();
-                let via = if link.is_trusted() {
-                    None
-                } else {
-                    peer.handle().cloned().or_else(first_handle)
-                };
-                (link, via)
-            }),
-        };
-        let starting = Flight::new(Plan::default(), Some(note), &core.load)?;
-        let flight = starting.flight.clone();
-        starting.finish(found.map(|(link, via)| flight.add_recipient(&link, via.as_ref())));
-        Ok(Transfer::new(flight))
-    }
-
-    /// See [`Engine::notifications`].
-    pub fn notifications(self, timeout: impl Into<Option<Duration>>) -> Result<Vec<Notification>> {
-        self.engine.core()?.inbox.wait(timeout.into(), |queues| queues.take_notifications(self.id))
-    }
-
-    /// See [`Engine::notifications_async`].
-    pub async fn notifications_async(self) -> Result<Vec<Notification>> {
-        let inbox = &self.engine.core()?.inbox;
-        let take = |queues: &mut Queues| queues.take_notifications(self.id);
-        std::future::poll_fn(|context| inbox.poll(Some(context), take)).await
     }
 }
