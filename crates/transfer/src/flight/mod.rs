@@ -8,6 +8,8 @@
 //! Finishing a chunk or a notice can call back into any transport, so it is never done under a
 //! transport's lock. Pulling a chunk calls nothing.
 
+mod leg;
+mod load;
 mod turns;
 
 use std::fmt;
@@ -16,16 +18,15 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use tensorweir_memory::wait::{self, Deadline, GaveUp, Signal, Step};
-use tensorweir_memory::{
-    Completion, Count, Error, ErrorKind, Lock, Result, SpanList, Stores, warn,
-};
+use leg::Rest;
+pub(crate) use leg::{Chunk, Leg};
+pub(crate) use load::Load;
+use tensorweir_memory::wait::{self, Deadline, GaveUp, Step};
+use tensorweir_memory::{Completion, Error, ErrorKind, Lock, Result, warn};
 pub(crate) use turns::Turns;
 
 use crate::counters::{Role, Tally};
-use crate::limits::MAX_IN_FLIGHT;
-use crate::plan::{Bound, Cursor, Direction, Extent, MAX_CHUNK_SPANS, Plan, Segment, Side, Window};
-use crate::staging::Stage;
+use crate::plan::Plan;
 use crate::{Handle, Path};
 
 const SMALL_BYTES: u64 = 256 << 10;
@@ -64,47 +65,6 @@ pub(crate) struct Note {
     pub(crate) payload: Vec<u8>,
 }
 
-/// An engine's count of operations that are not over.
-#[derive(Default)]
-pub(crate) struct Load {
-    operations: AtomicUsize,
-    signal: Signal,
-}
-
-impl Load {
-    fn add(&self, count: usize) -> Result<()> {
-        let fits = |now: usize| Some(now + count).filter(|&then| then <= MAX_IN_FLIGHT);
-        self.operations.fetch_update(AcqRel, Relaxed, fits).map(drop).map_err(|_| {
-            Error::new(
-                ErrorKind::Resource,
-                format_args!(
-                    "this engine is at its limit of {} operations in flight; wait for some",
-                    Count(MAX_IN_FLIGHT as u64)
-                ),
-            )
-        })
-    }
-
-    fn remove(&self, count: usize) {
-        if self.operations.fetch_sub(count, AcqRel) == count {
-            self.signal.notify_all();
-        }
-    }
-
-    pub(crate) fn wait_until_idle(&self) {
-        let _ = self.signal.wait(&mut Deadline::at(None), || self.operations.load(Acquire) == 0);
-    }
-}
-
-/// The part of a leg that nobody has pulled.
-struct Rest {
-    segment: Arc<Segment>,
-    /// `None` once it has reached the end.
-    cursor: Option<Cursor>,
-    /// Where chunks that were given back start, and their lengths.
-    returned: Vec<(Cursor, usize)>,
-}
-
 #[derive(Default)]
 struct Crew {
     transports: Vec<Arc<dyn Transport>>,
@@ -134,16 +94,15 @@ impl Flight {
     #[expect(clippy::new_ret_no_self, reason = "the hold is the only safe way to have it")]
     pub(crate) fn new(plan: Plan, note: Option<Note>, load: &Arc<Load>) -> Result<Hold> {
         load.add(plan.segments.len().max(1))?;
-        let rest = |segment| Rest {
-            segment: Arc::new(segment),
-            cursor: Some(Cursor::default()),
-            returned: Vec::new(),
-        };
         Ok(Hold::adopt(Arc::new(Self {
             completion: Completion::new(plan.segments.len() + 1),
             len_bytes: plan.len_bytes,
             spans: plan.spans,
-            legs: plan.segments.into_iter().map(|segment| Lock::new(Some(rest(segment)))).collect(),
+            legs: plan
+                .segments
+                .into_iter()
+                .map(|segment| Lock::new(Some(Rest::all_of(segment))))
+                .collect(),
             crew: Lock::new(Crew { note, ..Crew::default() }),
             crew_size: AtomicUsize::new(0),
             paths: AtomicU8::new(0),
@@ -340,129 +299,6 @@ impl Drop for Hold {
         if self.flight.completion.release() {
             self.flight.quiet();
         }
-    }
-}
-
-/// One segment of a flight. It holds no memory, so a stale one in a queue is harmless.
-#[derive(Clone)]
-pub(crate) struct Leg {
-    pub(crate) flight: Arc<Flight>,
-    index: usize,
-}
-
-impl Leg {
-    /// Its segment, unless all of it has been pulled.
-    pub(crate) fn segment(&self) -> Option<Arc<Segment>> {
-        self.flight.legs[self.index].lock().as_ref().map(|rest| rest.segment.clone())
-    }
-
-    /// The next chunk, of at most `most_bytes`.
-    pub(crate) fn pull(&self, most_bytes: usize) -> Option<Chunk> {
-        self.pull_within(Bound { len_bytes: most_bytes, spans: MAX_CHUNK_SPANS })
-    }
-
-    /// A hold on its flight, unless all of it has been pulled.
-    pub(crate) fn hold(&self) -> Option<Hold> {
-        self.flight.legs[self.index].lock().as_ref().map(|_| Hold::new(&self.flight))
-    }
-
-    pub(crate) fn pull_within(&self, bound: Bound) -> Option<Chunk> {
-        let mut slot = self.flight.legs[self.index].lock();
-        let Rest { segment, cursor, returned } = slot.as_mut()?;
-        let window = match returned.pop() {
-            Some((mut start, len_bytes)) => {
-                let bound = Bound { len_bytes: bound.len_bytes.min(len_bytes), ..bound };
-                let window = start.advance(segment, bound);
-                returned.extend(
-                    (window.len_bytes < len_bytes).then(|| (start, len_bytes - window.len_bytes)),
-                );
-                window
-            }
-            None => cursor.as_mut()?.advance(segment, bound),
-        };
-        cursor.take_if(|cursor| cursor.is_at_end(segment));
-        let is_last = cursor.is_none() && returned.is_empty();
-        let (segment, hold) = match is_last {
-            true => (slot.take()?.segment, Hold::adopt(self.flight.clone())),
-            false => (segment.clone(), Hold::new(&self.flight)),
-        };
-        Some(Chunk { segment, window, is_last, hold })
-    }
-
-    /// Takes back one of its chunks that is quiet but not done. The leg must then be routed again,
-    /// since a transport that saw its last chunk has let go of it.
-    pub(crate) fn give_back(&self, chunk: Chunk) {
-        let mut slot = self.flight.legs[self.index].lock();
-        if let Some(reason) = self.flight.stopped() {
-            drop(slot);
-            return chunk.finish(Err(reason.clone()));
-        }
-        if chunk.window.len_bytes > 0 {
-            let rest = slot.get_or_insert_with(|| {
-                self.flight.completion.hold();
-                Rest { segment: chunk.segment.clone(), cursor: None, returned: Vec::new() }
-            });
-            rest.returned.push((chunk.window.start(), chunk.window.len_bytes));
-        }
-        drop(slot);
-        chunk.finish(Ok(()));
-    }
-
-    /// Fails the flight if any of this leg has not been pulled.
-    pub(crate) fn fail(&self, error: &Error) {
-        let rest = self.flight.legs[self.index].lock().take();
-        if let Some(rest) = rest {
-            drop(rest);
-            Hold::adopt(self.flight.clone()).finish(Err(error.clone()));
-        }
-    }
-}
-
-/// A bounded part of a leg. It keeps its local memory alive until it is finished.
-pub(crate) struct Chunk {
-    // Dropped before the hold, so that a flight that is over has let go of its memory.
-    pub(crate) segment: Arc<Segment>,
-    pub(crate) window: Window,
-    pub(crate) is_last: bool,
-    pub(crate) hold: Hold,
-}
-
-impl Chunk {
-    pub(crate) fn extent(&self, side: Side) -> Extent<'_> {
-        self.window.extent(&self.segment, side)
-    }
-
-    /// Sets `list` to the chunk's bytes in this process.
-    pub(crate) fn expand_local(&self, list: &mut SpanList) {
-        let is_destination = self.segment.destination() == Side::Local;
-        self.extent(Side::Local)
-            .expand(&self.segment.local.memories, is_destination, list)
-            .expect("the plan was checked");
-    }
-
-    /// Room for the chunk's bytes on their way to or from a device, if its tensors need that.
-    pub(crate) fn stage(&self) -> Option<Result<Stage>> {
-        let (device, memories) = (self.segment.device?, &self.segment.local.memories);
-        let pieces = self.extent(Side::Local).pieces(memories).expect("the plan was checked");
-        Some(Stage::new(device, memories, pieces))
-    }
-
-    pub(crate) fn stores(&self) -> Stores {
-        Stores::for_transfer(self.hold.flight.len_bytes)
-    }
-
-    /// Counts its bytes, if they have arrived by `path`.
-    pub(crate) fn count(&self, path: Path, result: &Result<()>) {
-        if result.is_ok() {
-            let tally = Tally::bytes(self.segment.direction == Direction::Write);
-            tally.add(Role::Caller, path, self.window.len_bytes as u64);
-        }
-    }
-
-    /// Says that the chunk is done, or has failed and will not touch local memory again.
-    pub(crate) fn finish(self, result: Result<()>) {
-        drop(self.segment);
-        self.hold.finish(result);
     }
 }
 

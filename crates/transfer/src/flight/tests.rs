@@ -8,6 +8,7 @@ use std::time::Duration;
 use tensorweir_memory::Memory;
 
 use super::*;
+use crate::limits::MAX_IN_FLIGHT;
 use crate::{Engine, Op, RegionOptions, Tensor, Tensors, Transfer};
 
 const LEG_BYTES: usize = 2000;

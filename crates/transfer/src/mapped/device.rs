@@ -158,8 +158,7 @@ impl ByDevice {
         let was_open = !matches!(started, Ok(false)) && stayed_open;
         let result = verdict(&self.link, &gate, &chunk.segment.handle, was_open);
         let result = result.and(started).and(outcome);
-        chunk.count(path, &result);
-        chunk.finish(result);
+        chunk.finish_by(path, result);
         true
     }
 
@@ -179,7 +178,7 @@ impl ByDevice {
 
 impl Passage {
     fn start(&self, chunk: Chunk, weight: usize) -> Flying {
-        let is_write = chunk.segment.direction == Direction::Write;
+        let is_write = chunk.segment.is_write();
         let pass = is_write.then(|| self.gate.enter()).flatten();
         let (mut event, mut started) = (Event::passed(), Ok(false));
         if pass.is_some() || (!is_write && self.gate.is_open()) {

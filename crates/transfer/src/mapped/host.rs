@@ -14,7 +14,7 @@ use super::{Mapping, verdict};
 use crate::Path;
 use crate::flight::{Chunk, Flight, Leg, Transport, Turns};
 use crate::link::Link;
-use crate::plan::{Direction, Side};
+use crate::plan::Side;
 use crate::protocol::Opened;
 
 /// Short enough to share evenly and to cancel at once; long enough to hide the cost of a chunk.
@@ -82,8 +82,7 @@ impl ByHost {
         let mapping = opened.mapping.as_ref().expect("only mapped handles are routed here");
         let was_open = copy(&chunk, mapping);
         let result = verdict(&self.link, &mapping.gate, &chunk.segment.handle, was_open);
-        chunk.count(Path::Shm, &result);
-        chunk.finish(result);
+        chunk.finish_by(Path::Shm, result);
     }
 }
 
@@ -95,7 +94,7 @@ fn copy(chunk: &Chunk, Mapping { on_host, gate, .. }: &Mapping) -> bool {
     // Only an empty leg comes here with device memory.
     let Some(memories) = on_host else { return gate.is_open() };
     LISTS.with_borrow_mut(|[local, remote]| {
-        let is_write = chunk.segment.direction == Direction::Write;
+        let is_write = chunk.segment.is_write();
         chunk.expand_local(local);
         chunk
             .extent(Side::Remote)

@@ -114,6 +114,10 @@ impl Segment {
         Ok(Self { direction, handle, local, selection, len_bytes, device })
     }
 
+    pub(crate) fn is_write(&self) -> bool {
+        self.direction == Direction::Write
+    }
+
     pub(crate) fn destination(&self) -> Side {
         match self.direction {
             Direction::Read => Side::Local,

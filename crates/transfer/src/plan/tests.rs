@@ -126,7 +126,7 @@ fn model(sketches: &[Sketch]) -> Result<Vec<(Byte, Byte)>, &'static str> {
 
 /// Copies a segment chunk by chunk, with the remote side of each passed through its encoding.
 fn carry(segment: &Segment, remote: &Arc<[Memory]>, chunk_sizes: &[usize]) {
-    let (mut cursor, is_write) = (Cursor::default(), segment.direction == Direction::Write);
+    let (mut cursor, is_write) = (Cursor::default(), segment.is_write());
     let (mut here, mut there) = (SpanList::default(), SpanList::default());
     let mut moved_bytes = 0;
     for &most_bytes in chunk_sizes.iter().cycle() {

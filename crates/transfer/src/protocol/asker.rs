@@ -173,8 +173,7 @@ impl Asker {
     }
 
     pub(crate) fn stream(&mut self, leg: Leg, token: Token) {
-        let gathers =
-            leg.segment().is_some_and(|it| it.direction == Direction::Write && it.device.is_some());
+        let gathers = leg.segment().is_some_and(|it| it.is_write() && it.device.is_some());
         self.legs.join(leg, (token, gathers));
     }
 
@@ -565,10 +564,7 @@ impl Asker {
         // These have all their bytes, whatever has become of the peer.
         for Staged { chunk, stage, .. } in self.scattering.drain(..) {
             let path = shared.path();
-            stage.abandon(move |outcome| {
-                chunk.count(path, &outcome);
-                chunk.finish(outcome);
-            });
+            stage.abandon(move |outcome| chunk.finish_by(path, outcome));
         }
         while let Some(asked) = self.asked.front() {
             let unconfirmed =

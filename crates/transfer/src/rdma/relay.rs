@@ -136,8 +136,8 @@ impl Relay {
             return then(trip);
         };
         let (chunk, memories) = (&trip.chunk, &trip.chunk.segment.local.memories);
-        let pieces = chunk.extent(Side::Local).pieces(memories).expect("the plan was checked");
-        let stage = Stage::over(slot.memory(chunk.window.len_bytes), memories, pieces);
+        let stage =
+            Stage::over(slot.memory(chunk.window.len_bytes), memories, chunk.local_pieces());
         let stage = if trip.is_write() { stage.gather() } else { stage.scatter() };
         stage.then(move |outcome| match outcome {
             Ok(()) => then(trip),

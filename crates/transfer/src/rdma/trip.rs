@@ -11,7 +11,7 @@ use super::relay::Relay;
 use super::slots::{Slot, Slots};
 use super::wire::{Key, SLOT_BYTES};
 use crate::flight::{Chunk, Leg};
-use crate::plan::{Bound, Direction, MAX_CHUNK_BYTES, MAX_CHUNK_SPANS};
+use crate::plan::{Bound, MAX_CHUNK_BYTES, MAX_CHUNK_SPANS};
 use crate::protocol::wire::Refusal;
 use crate::protocol::{Opened, explain};
 use crate::{Path, Peer};
@@ -84,7 +84,7 @@ pub(super) struct Staging {
 
 impl Trip {
     pub(super) fn is_write(&self) -> bool {
-        self.chunk.segment.direction == Direction::Write
+        self.chunk.segment.is_write()
     }
 
     /// Why it should not be posted, if so. A key that was taken back would cost the rail its pair.
@@ -163,8 +163,7 @@ impl Trip {
 
     pub(super) fn finish(self, result: Result<()>) {
         drop((self.way, self.staging));
-        self.chunk.count(Path::Rdma, &result);
-        self.chunk.finish(result);
+        self.chunk.finish_by(Path::Rdma, result);
     }
 
     /// Fails it. With `is_fenced` false, the owner may still apply what was sent.
