@@ -16,7 +16,6 @@ pub(crate) use mapping::{Foreign, Lodging, Mapping, Reach, reach};
 use tensorweir_memory::{Error, ErrorKind, Result};
 
 use crate::link::{Gate, Link};
-use crate::protocol::explain;
 use crate::protocol::wire::Refusal;
 use crate::{Handle, Peer};
 
@@ -25,7 +24,7 @@ fn verdict(link: &Weak<Link>, gate: &Gate, handle: &Handle, was_open: bool) -> R
     // A dead owner's memory can still be read and written, to no purpose.
     match (gate.is_owner_gone(), was_open) {
         (false, true) => Ok(()),
-        (false, false) => Err(explain(Refusal::Closed, &Peer::owner_of(handle))),
+        (false, false) => Err(Refusal::Closed.by_owner(handle)),
         (true, _) => {
             let link = link.upgrade();
             link.iter().for_each(|link| link.close_as_ended());

@@ -6,57 +6,24 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tensorweir_memory::{Bytes, Count, Error, ErrorKind, Lock, Result, Stores};
+use tensorweir_memory::{Error, ErrorKind, Result, Stores};
 
 use super::notices::Notices;
 use super::wire::{
     MAX_LISTED, MAX_REQUESTS, Message, Offer, Proof, Refusal, Token, WINDOW_BYTES, violation,
 };
-use super::{Event, Shared};
+use super::{Event, Opened, OpenedHandles, Shared};
 use crate::flight::{Chunk, Flight, Leg, Notice, Turns};
-use crate::limits::{MAX_OPEN_HANDLES, MAX_QUEUED_NOTIFICATION_BYTES, MAX_QUEUED_NOTIFICATIONS};
-use crate::mapped::Mapping;
 use crate::plan::{Direction, MAX_CHUNK_BYTES, MAX_CHUNK_SPANS, Side};
-use crate::rdma::Exposures;
 use crate::rdma::wire::Spot;
 use crate::staging::Stage;
 use crate::{Handle, Peer};
 
 /// How many chunks of writes are gathered from a device while another is sent.
 const GATHERED_AHEAD: usize = 4;
-
-/// A handle that its owner has accepted on this connection.
-pub(crate) struct Opened {
-    pub(crate) token: Token,
-    /// Present if its tensors are mapped into this process.
-    pub(crate) mapping: Option<Mapping>,
-    /// Whether it has device memory on this host that cannot be mapped.
-    pub(crate) is_unshareable: bool,
-    /// Whether its owner has closed it since.
-    pub(crate) is_recalled: AtomicBool,
-    pub(crate) exposures: Exposures,
-    /// Where its tensors are in their owner's machine.
-    pub(crate) place: Spot,
-}
-
-impl Opened {
-    pub(crate) fn new(token: Token) -> Self {
-        Self {
-            token,
-            mapping: None,
-            is_unshareable: false,
-            is_recalled: false.into(),
-            exposures: Exposures::default(),
-            place: Spot::default(),
-        }
-    }
-}
-
-/// Has a lock of its own, so that mapped transfers never wait for the connection's.
-pub(crate) type OpenedHandles = Lock<HashMap<Handle, Arc<Opened>>>;
 
 /// A request that awaits its reply. A `None` was given up, and its reply will be ignored.
 enum Asked {
@@ -105,42 +72,6 @@ pub(crate) struct Asker {
     arriving: Option<Stage>,
     scattering: VecDeque<Staged>,
     window: Share,
-}
-
-pub(crate) fn explain(refusal: Refusal, peer: &Peer) -> Error {
-    let (kind, cause) = match refusal {
-        Refusal::Closed => (ErrorKind::Access, "the handle's region or grant is closed".to_owned()),
-        Refusal::WrongKey => (ErrorKind::Access, "the handle's key is wrong".to_owned()),
-        Refusal::ReadOnly => (ErrorKind::Access, "the handle is read-only".to_owned()),
-        Refusal::OutOfRange => (ErrorKind::Access, "the bytes are outside the region".to_owned()),
-        Refusal::TooManyHandles => (
-            ErrorKind::Resource,
-            format!(
-                "this engine has opened the limit of {} of its handles; it must close some grants",
-                Count(MAX_OPEN_HANDLES as u64)
-            ),
-        ),
-        Refusal::PathForbidden => (
-            ErrorKind::Access,
-            "these tensors can be reached only by a path that is not among its transports"
-                .to_owned(),
-        ),
-        Refusal::DeviceFailed => (ErrorKind::Device, "its GPU has failed".to_owned()),
-        Refusal::OutOfStaging => (
-            ErrorKind::Resource,
-            "it has no pinned memory to stage its GPU's tensors; see its log".to_owned(),
-        ),
-        Refusal::InboxFull => (
-            ErrorKind::Resource,
-            format!(
-                "its queue of notifications is full (the limit is {}, or {}), so this one was not \
-                 delivered; it must call notifications()",
-                Count(MAX_QUEUED_NOTIFICATIONS as u64),
-                Bytes(MAX_QUEUED_NOTIFICATION_BYTES as u64)
-            ),
-        ),
-    };
-    Error::new(kind, format_args!("{peer} refused: {cause}"))
 }
 
 impl Asker {
@@ -480,7 +411,7 @@ impl Asker {
 
     pub(super) fn handle_refusal(&mut self, shared: &mut Shared, refusal: Refusal) -> Result<()> {
         self.answered(shared)?;
-        let error = explain(refusal, shared.peer.as_ref().expect("the peer has said hello"));
+        let error = refusal.by(shared.peer.as_ref().expect("the peer has said hello"));
         self.settle(shared, Err(error));
         Ok(())
     }
@@ -491,7 +422,7 @@ impl Asker {
             opened.is_recalled.store(true, Relaxed);
         }
         if self.unready.remove(&handle).is_some() {
-            let closed = explain(Refusal::Closed, &Peer::owner_of(&handle));
+            let closed = Refusal::Closed.by_owner(&handle);
             self.end_opening(shared, &handle, Err(closed));
         }
     }

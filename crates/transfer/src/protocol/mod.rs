@@ -11,6 +11,8 @@
 mod aside;
 mod asker;
 mod notices;
+mod opened;
+mod refusal;
 mod server;
 #[cfg(test)]
 mod tests;
@@ -19,8 +21,9 @@ pub(crate) mod wire;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use asker::{Asker, Opened, OpenedHandles, explain};
-pub(crate) use server::{Server, Services, refuse};
+pub(crate) use asker::Asker;
+pub(crate) use opened::{Opened, OpenedHandles};
+pub(crate) use server::{Server, Services};
 use tensorweir_memory::{Error, ErrorKind, Result, SpanList, Stores};
 use wire::{Encoder, Hello, Message, Nonce, PREAMBLE, Proof, Token, violation};
 

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
-use tensorweir_memory::{Error, ErrorKind, Memory, Result, Stores, warn_once};
+use tensorweir_memory::{Memory, Result, Stores};
 
 use super::wire::{
     MAX_LISTED, MAX_REQUESTS, Message, Offer, Proof, Refusal, Token, WINDOW_BYTES, violation,
@@ -307,7 +307,7 @@ impl Server {
     fn take_stage(&mut self) -> Result<Stage, Refusal> {
         let stage = self.stages.pop_front().expect("each staged reply has one");
         self.staged_bytes -= stage.len_bytes();
-        stage.outcome().expect("it was seen to be over").map(|()| stage).map_err(refuse)
+        stage.outcome().expect("it was seen to be over").map(|()| stage).map_err(Refusal::of_device)
     }
 
     /// Says that a token's tensors are ready, unless it has closed.
@@ -318,7 +318,7 @@ impl Server {
     /// Whether a peer may touch a token's tensors now. If not, it is told when.
     fn is_ready(&self, token: Token, access: &Access) -> Result<bool, Refusal> {
         if let Some(outcome) = tensorweir_memory::Event::poll_all(&access.after) {
-            return outcome.map(|()| true).map_err(refuse);
+            return outcome.map(|()| true).map_err(Refusal::of_device);
         }
         let connection = self.services.connection.clone();
         tensorweir_memory::Event::after_all(access.after.clone(), move |outcome| {
@@ -450,14 +450,8 @@ impl Held {
         let tensors = tensors.filter(|_| self.is_on_device && extent.len_bytes > 0);
         let Some(device) = tensors.and_then(device_of) else { return Ok(None) };
         let pieces = extent.pieces(&self.memories).ok_or(Refusal::OutOfRange)?;
-        Stage::new(device, &self.memories, pieces).map(Some).map_err(refuse)
+        Stage::new(device, &self.memories, pieces).map(Some).map_err(Refusal::of_device)
     }
-}
-
-/// What a peer is told of a failure of our device, whose cause stays in our log.
-pub(crate) fn refuse(cause: Error) -> Refusal {
-    warn_once!("a peer's request for device memory failed: {cause}");
-    if cause.kind() == ErrorKind::Resource { Refusal::OutOfStaging } else { Refusal::DeviceFailed }
 }
 
 /// Returns how many indices or spans the extent lists.

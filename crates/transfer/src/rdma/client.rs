@@ -25,7 +25,7 @@ use crate::flight::Leg;
 use crate::link::Link;
 use crate::plan::Segment;
 use crate::protocol::wire::{Refusal, Token};
-use crate::protocol::{CONFIRMATION_PATIENCE, Opened, explain};
+use crate::protocol::{CONFIRMATION_PATIENCE, Opened};
 use crate::reactor::{self, TICK};
 use crate::tensor::Source;
 use crate::{Path, Peer};
@@ -385,7 +385,7 @@ impl Client {
             Exposure::Closed => {
                 let tasks = state.waiting.remove(&token).unwrap_or_default();
                 drop(state);
-                let error = explain(Refusal::Closed, &self.peer);
+                let error = Refusal::Closed.by(&self.peer);
                 return tasks.into_iter().for_each(|task| task.leg.fail(&error));
             }
             Exposure::Keys(_) | Exposure::RailFailed => {

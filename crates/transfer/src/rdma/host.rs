@@ -28,7 +28,6 @@ use crate::crews::{CONTROL, REGISTERING, ROUTING};
 use crate::engine::Core;
 use crate::link::Link;
 use crate::plan::Extent;
-use crate::protocol::refuse;
 use crate::protocol::wire::{Refusal, Token};
 use crate::staging::Stage;
 use crate::{Path, Peer};
@@ -136,7 +135,9 @@ impl Host {
                     let answer =
                         move |outcome| host.answer(Answer::Relayed { rail, slot, outcome });
                     match stage {
-                        Some(Ok(stage)) => stage.then(move |it| answer(Some(it.map_err(refuse)))),
+                        Some(Ok(stage)) => {
+                            stage.then(move |it| answer(Some(it.map_err(Refusal::of_device))))
+                        }
                         Some(Err(refusal)) => answer(Some(Err(refusal))),
                         None => answer(None),
                     }

@@ -19,7 +19,7 @@ use super::pair::End;
 use super::registration::{Keys, register_alone};
 use super::sender::{SendQueue, Work, Wreck};
 use super::slots::Slots;
-use super::trip::{self, Trip};
+use super::trip::Trip;
 use super::wire::{self, Ask};
 use crate::crews::{CONTROL, ROUTING};
 use crate::reactor::next_key;
@@ -232,7 +232,7 @@ impl Client {
         let (refused, rest): (Wreck, Wreck) =
             wreck.into_iter().partition(|(_, is_refused)| *is_refused);
         for (trip, _) in refused {
-            let error = trip::closed(&trip.chunk);
+            let error = trip.closed();
             trip.finish(Err(error));
         }
         rest.into_iter().for_each(|(trip, _)| self.retry(trip));

@@ -23,9 +23,7 @@ use super::sender::{Sender, Work};
 use super::slots::Slot;
 use super::trip::{Local, Remote, Staging, Trip, Way};
 use super::wire::Ask;
-use crate::Peer;
 use crate::plan::Side;
-use crate::protocol::explain;
 use crate::protocol::wire::Refusal;
 use crate::staging::Stage;
 
@@ -197,7 +195,7 @@ impl Relay {
             Some(Ok(())) if trip.is_write() => trip.finish(Ok(())),
             Some(Ok(())) => Self::post(trip),
             Some(Err(refusal)) => {
-                let error = explain(refusal, &Peer::owner_of(&trip.chunk.segment.handle));
+                let error = refusal.by_owner(&trip.chunk.segment.handle);
                 trip.finish(Err(error));
             }
             None => {

@@ -10,11 +10,11 @@ use super::registration::Keys;
 use super::relay::Relay;
 use super::slots::{Slot, Slots};
 use super::wire::{Key, SLOT_BYTES};
+use crate::Path;
 use crate::flight::{Chunk, Leg};
 use crate::plan::{Bound, MAX_CHUNK_BYTES, MAX_CHUNK_SPANS};
+use crate::protocol::Opened;
 use crate::protocol::wire::Refusal;
-use crate::protocol::{Opened, explain};
-use crate::{Path, Peer};
 
 /// The spans of a chunk, which is one post with one completion.
 pub(super) const CHUNK_SPANS: usize = 50;
@@ -43,10 +43,6 @@ pub(super) struct Way {
     /// Where a write's last byte is read back to.
     pub(super) scratch: Key,
     pub(super) message_bytes: usize,
-}
-
-pub(super) fn closed(chunk: &Chunk) -> Error {
-    explain(Refusal::Closed, &Peer::owner_of(&chunk.segment.handle))
 }
 
 impl Way {
@@ -90,7 +86,12 @@ impl Trip {
     /// Why it should not be posted, if so. A key that was taken back would cost the rail its pair.
     pub(super) fn obstacle(&self) -> Option<Error> {
         let is_closed = self.way.opened.is_recalled.load(Relaxed);
-        self.chunk.hold.flight.stopped().cloned().or_else(|| is_closed.then(|| closed(&self.chunk)))
+        self.chunk.hold.flight.stopped().cloned().or_else(|| is_closed.then(|| self.closed()))
+    }
+
+    /// Its error if its handle has been closed.
+    pub(super) fn closed(&self) -> Error {
+        Refusal::Closed.by_owner(&self.chunk.segment.handle)
     }
 
     /// Sets `requests` to those that move it, joining neighbours.
