@@ -19,7 +19,7 @@ pub trait Job: Send + Sync {
     fn step(&self) -> Step;
 
     /// Called once when a worker lets go of the job, done or idle.
-    fn retire(&self);
+    fn retire(&self) {}
 }
 
 struct Turn {
@@ -85,6 +85,20 @@ pub fn post(job: Arc<dyn Job>) {
     if queued > workers.watching.load(Relaxed) {
         workers.signal.notify(1);
     }
+}
+
+/// Has a worker do one bounded piece of work, which must not block.
+pub fn post_once(task: impl FnOnce() + Send + 'static) {
+    struct Once<F>(Lock<Option<F>>);
+
+    impl<F: FnOnce() + Send> Job for Once<F> {
+        fn step(&self) -> Step {
+            self.0.lock().take().into_iter().for_each(|task| task());
+            Step::Done
+        }
+    }
+
+    post(Arc::new(Once(Lock::new(Some(task)))));
 }
 
 impl Workers {

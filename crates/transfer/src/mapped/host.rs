@@ -114,8 +114,6 @@ impl Job for ByHost {
     fn step(&self) -> Step {
         if self.carry_next(true) { Step::Progress } else { Step::Done }
     }
-
-    fn retire(&self) {}
 }
 
 impl Transport for ByHost {

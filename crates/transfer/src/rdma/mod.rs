@@ -13,13 +13,14 @@
 mod address;
 mod client;
 mod host;
+mod local;
+mod locking;
 mod nic;
 #[cfg(feature = "overhead")]
 pub mod overhead;
 mod pair;
 mod poller;
 mod pollers;
-mod rail;
 mod registration;
 mod relay;
 mod sender;
@@ -33,9 +34,9 @@ pub(crate) mod wire;
 
 pub(crate) use client::{Client, Exposures};
 pub(crate) use host::{Host, Lending};
+pub use locking::{TIGHT_LOCK_BYTES, lock_limit};
 pub(crate) use nic::Nics;
 pub(crate) use registration::Registrations;
-pub use registration::{TIGHT_LOCK_BYTES, lock_limit};
 pub use survey::{PortFacts, survey_ports};
 
 /// What the poller is built on. Its model is checked with loom's in their place.

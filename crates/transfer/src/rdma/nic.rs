@@ -12,9 +12,10 @@ use tensorweir_memory::ledger::{self, Resource};
 use tensorweir_memory::{Crew, Error, ErrorKind, Locality, Lock, Result, warn_once};
 use tensorweir_verbs::{self as verbs, Event, Limits};
 
+use super::locking::LOCKED_ON;
 use super::pair::Pair;
 use super::poller::Queue;
-use super::registration::{Keys, LOCKED_ON};
+use super::registration::Keys;
 use super::sender::Sender;
 use super::wire::MAX_RAILS;
 use crate::crews::{CONTROL, REGISTERING, ROUTING};

@@ -9,10 +9,10 @@ use tensorweir_memory::{Error, ErrorKind, Result};
 use tensorweir_verbs::{Endpoint, Gid, PortState, QueuePair, Request, Route};
 
 use super::address::{choose, share_subnet};
+use super::locking::lock_queue;
 use super::nic::{NicPort, Watcher};
 use super::poller::{self, Ids};
 use super::pollers;
-use super::registration::lock_queue;
 use super::sender::{DEPTH, SendQueue, Sender};
 use crate::identity::random;
 use crate::reactor::next_key;

@@ -19,9 +19,9 @@ use tensorweir_memory::wait::{self, Deadline, Step};
 use tensorweir_memory::{Error, Lock, Result, workers};
 use tensorweir_verbs as verbs;
 
+use super::locking::{is_locking_tight, lock_queue};
 use super::nic::{Nic, Watcher};
 use super::poller::{BATCH, Bell, CompletionQueue, Driver, Poller, Port, Queue, Route};
-use super::registration::{is_locking_tight, lock_queue};
 use crate::reactor::next_key;
 
 const COMPLETION_BYTES: u64 = 64;

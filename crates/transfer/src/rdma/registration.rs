@@ -14,44 +14,16 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Resource as Rlimit, getrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
 use tensorweir_memory::ledger::{self, Claim, Resource};
 use tensorweir_memory::{Bytes, Error, ErrorKind, Lock, Memory, Result, Slab};
 use tensorweir_verbs::{MemoryRegion, Rights, Source};
 
+use super::locking::{LOCKED_ON, update_lock_limit};
 use super::nic::Nic;
 use super::wire::Key;
 
-/// The ledger's device for what NICs have locked, which `ulimit -l` bounds for all of them together.
-pub(super) const LOCKED_ON: &str = "nics";
 /// How long a refusal stands before the registration is tried again.
 pub(super) const RETRY_AFTER: Duration = Duration::from_secs(5);
-
-/// Under a lower `ulimit -l`, our own queues and buffers are kept small.
-pub const TIGHT_LOCK_BYTES: u64 = 256 << 20;
-
-/// How much this process may lock, unless it may lock any amount.
-pub fn lock_limit() -> Option<u64> {
-    let is_free =
-        capabilities(None).is_ok_and(|its| its.effective.contains(CapabilitySet::IPC_LOCK));
-    // Capabilities in a user namespace, whose map is not the whole range, do not lift the limit.
-    let is_real =
-        || std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|it| it.contains("4294967295"));
-    getrlimit(Rlimit::Memlock).current.filter(|_| !(is_free && is_real()))
-}
-
-/// Whether our own queues and buffers must be small to leave room under `ulimit -l`.
-pub(super) fn is_locking_tight() -> bool {
-    lock_limit().is_some_and(|limit| limit < TIGHT_LOCK_BYTES)
-}
-
-/// Claims the memory that a driver pins for a queue, whose length it rounds up.
-pub(super) fn lock_queue(entries: u32, entry_bytes: u64) -> Result<Claim> {
-    ledger::set_device_limit(Resource::LockedBytes, LOCKED_ON, lock_limit());
-    let len_bytes = u64::from(entries).next_power_of_two() * entry_bytes;
-    ledger::claim(Resource::LockedBytes, LOCKED_ON, "rdma queues", len_bytes)
-}
 
 /// Some tensors, as one NIC reaches them.
 pub(super) struct Keys {
@@ -95,7 +67,7 @@ fn register(
         (limits.page_sizes & (2 * backing as u64 - 1)).checked_ilog2().map_or(base, |it| 1 << it);
     let is_on_host = memory.is_none_or(|memory| memory.device().is_host());
     let action = format!("register {} on {} pages", Bytes(len as u64), Bytes(page));
-    ledger::set_device_limit(Resource::LockedBytes, LOCKED_ON, lock_limit());
+    update_lock_limit();
     let mut claims = Vec::new();
     for (resource, device, amount) in [
         (Resource::NicEntries, &nic.name[..], spanned(page)),

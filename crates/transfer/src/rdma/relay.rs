@@ -254,6 +254,4 @@ impl Job for Relay {
         }
         Step::Done
     }
-
-    fn retire(&self) {}
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, MutexGuard, OnceLock, Weak};
 
 use tensorweir_memory::{Error, Lock};
-use tensorweir_verbs::{Fault, Request};
+use tensorweir_verbs::{Fault, MAX_CHAIN, Request};
 
 use super::poller::{Cause, Ids, Port, Route};
 use super::trip::{CHUNK_SPANS, Trip, Way};
@@ -19,6 +19,7 @@ use crate::crews::CONTROL;
 /// Five chunks, each with the read that follows a write. 64 of these fill a queue of 2^14 entries.
 pub(super) const DEPTH: u32 = 5 * CHAIN as u32;
 pub(super) const CHAIN: usize = CHUNK_SPANS + 1;
+const _: () = assert!(CHAIN <= MAX_CHAIN);
 /// Enough for 400 Gb/s over 80 us, and little enough that rails share a transfer and a cancel is quick.
 const FLYING_BYTES: usize = 4 << 20;
 

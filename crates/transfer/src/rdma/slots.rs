@@ -8,7 +8,8 @@ use std::sync::{Arc, Weak};
 use tensorweir_memory::fork::PerProcess;
 use tensorweir_memory::{Lock, Memory, Result, pool};
 
-use super::registration::{Registrations, is_locking_tight};
+use super::locking::is_locking_tight;
+use super::registration::Registrations;
 use super::relay::Relay;
 use super::wire::SLOT_BYTES;
 

@@ -13,24 +13,24 @@ use std::time::{Duration, Instant};
 use tensorweir_memory::{Error, ErrorKind, Memory, Result};
 use tensorweir_verbs::{Endpoint, Request, Rights};
 
-use super::client::{Client, State};
-use super::nic::NicPort;
-use super::pair::End;
-use super::registration::{Keys, register_alone};
-use super::sender::{SendQueue, Work, Wreck};
-use super::slots::Slots;
-use super::trip::Trip;
-use super::wire::{self, Ask};
+use super::{Client, State};
 use crate::crews::{CONTROL, ROUTING};
+use crate::rdma::nic::NicPort;
+use crate::rdma::pair::End;
+use crate::rdma::registration::{Keys, register_alone};
+use crate::rdma::sender::{SendQueue, Work, Wreck};
+use crate::rdma::slots::Slots;
+use crate::rdma::trip::Trip;
+use crate::rdma::wire::{self, Ask};
 use crate::reactor::next_key;
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
 
 /// One queue pair of a rail.
-pub(super) struct Connection {
+pub(in crate::rdma) struct Connection {
     pub(super) id: u64,
-    pub(super) end: End,
+    pub(in crate::rdma) end: End,
     pub(super) scratch: Arc<Keys>,
     /// The credits of the owner's mailbox, if it has one here.
     pub(super) mailbox: Arc<Slots>,
@@ -50,8 +50,8 @@ pub(super) enum Status {
     },
 }
 
-pub(super) struct Rail {
-    pub(super) port: NicPort,
+pub(in crate::rdma) struct Rail {
+    pub(in crate::rdma) port: NicPort,
     /// Each end's position among its engine's ports.
     pub(super) ends: [usize; 2],
     pub(super) status: Status,
@@ -69,7 +69,7 @@ impl Rail {
         }
     }
 
-    pub(super) fn connection(&self) -> Option<&Arc<Connection>> {
+    pub(in crate::rdma) fn connection(&self) -> Option<&Arc<Connection>> {
         match &self.status {
             Status::Connecting(connection) => connection.as_ref(),
             Status::Up(connection) => Some(connection),
@@ -240,7 +240,7 @@ impl Client {
     }
 
     /// Gives a chunk back to its leg, and finds the leg another way. Nothing of it may be in flight.
-    pub(super) fn retry(&self, Trip { way, staging, chunk }: Trip) {
+    pub(in crate::rdma) fn retry(&self, Trip { way, staging, chunk }: Trip) {
         let (leg, opened) = (way.leg.clone(), way.opened.clone());
         drop((way, staging));
         leg.give_back(chunk);

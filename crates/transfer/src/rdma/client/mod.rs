@@ -4,34 +4,33 @@
 //! missing is asked for, and the leg is dispatched again when something has changed. A leg holds no
 //! memory, so giving it to a rail twice is harmless.
 
+mod chances;
+mod clock;
+mod rail;
+
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use chances::Chance;
+use rail::{Connection, Rail};
 use tensorweir_memory::{Error, ErrorKind, Lock, Result, warn_once};
 
-use super::address::{distances, pair_up};
+use super::address::pair_up;
+use super::local::local;
 use super::nic::{Nic, NicPort};
-use super::rail::{Connection, Rail, Status};
-use super::registration::{RETRY_AFTER, known_in_pool, register_in_pool};
 use super::relay::Relay;
 use super::sender::Work;
 use super::slots::Slots;
 use super::trip::{Local, Remote, Way};
-use super::wire::{Answer, Ask, Card, Exposure, MAX_RAILS, Spot};
+use super::wire::{Answer, Ask, Card, Exposure, MAX_RAILS};
 use crate::crews::REGISTERING;
 use crate::engine::Core;
 use crate::flight::Leg;
 use crate::link::Link;
-use crate::plan::Segment;
+use crate::protocol::Opened;
 use crate::protocol::wire::{Refusal, Token};
-use crate::protocol::{CONFIRMATION_PATIENCE, Opened};
-use crate::reactor::{self, TICK};
-use crate::tensor::Source;
 use crate::{Path, Peer};
-
-/// Transfers of at least this size are spread over all the nearest rails.
-const STRIPE_FROM_BYTES: u64 = 2 << 20;
 
 /// What the owner has said of one handle, for each rail by its position.
 #[derive(Default)]
@@ -58,43 +57,35 @@ pub(super) struct State {
     has_asked_for_ports: bool,
     pub(super) rails: Option<Vec<Rail>>,
     /// Our ports and the owner's.
-    pub(super) cards: [Vec<Card>; 2],
+    cards: [Vec<Card>; 2],
     owner_allows_tcp: bool,
     waiting: HashMap<Token, Vec<Task>>,
     /// Exposures that have been asked for, by rail and token, each with how many tensors it has.
-    pub(super) asked: HashMap<(u64, Token), (Arc<Opened>, usize)>,
+    asked: HashMap<(u64, Token), (Arc<Opened>, usize)>,
     registering: usize,
     /// Keeps the process's arena while this link may need it again.
     arena: Option<Arc<Slots>>,
     /// Why a rail last failed.
-    pub(super) cause: Option<Error>,
-    pub(super) fences: u64,
+    cause: Option<Error>,
+    fences: u64,
     /// The chunks of queue pairs that are gone, and the sum with the others' at the last tick.
-    pub(super) carried_before: u64,
+    carried_before: u64,
     carried: u64,
     stalled: Duration,
     is_watched: bool,
     /// Why, and whether the owner has ended.
-    pub(super) closed: Option<(Error, bool)>,
+    closed: Option<(Error, bool)>,
 }
 
 pub(crate) struct Client {
-    pub(super) me: Weak<Self>,
+    me: Weak<Self>,
     link: Weak<Link>,
     core: Arc<Core>,
-    pub(super) peer: Peer,
+    peer: Peer,
     /// Which of the nearest rails small transfers take, so that peers do not all take the first.
     seat: usize,
     pub(super) state: Lock<State>,
     relay: Arc<Relay>,
-}
-
-/// What a leg can do on one rail.
-enum Chance {
-    Ready(Arc<Connection>, Local, Remote),
-    Soon,
-    Register(Arc<Nic>),
-    None,
 }
 
 impl Client {
@@ -122,7 +113,7 @@ impl Client {
     }
 
     /// Dispatches the legs that wait for one token, or all that wait.
-    pub(super) fn dispatch_waiting(&self, token: Option<Token>) {
+    fn dispatch_waiting(&self, token: Option<Token>) {
         let mut state = self.state.lock();
         let tasks: Vec<_> = match token {
             Some(token) => state.waiting.remove(&token).unwrap_or_default(),
@@ -199,95 +190,6 @@ impl Client {
             Some(cause) if cause.kind() == ErrorKind::PeerLost => None,
             Some(cause) => refuse(cause.kind(), cause),
             None => refuse(ErrorKind::Access, &"the two engines have no kind of NIC in common"),
-        }
-    }
-
-    /// The leg's chances on the nearest rails that have any: one for a small transfer, or else all.
-    fn chances(
-        &self,
-        state: &mut State,
-        task: &Task,
-        segment: &Segment,
-        asks: &mut Vec<Ask>,
-    ) -> Vec<Chance> {
-        let Some(rails) = &mut state.rails else {
-            asks.extend(
-                (!std::mem::replace(&mut state.has_asked_for_ports, true)).then_some(Ask::Ports),
-            );
-            return vec![Chance::Soon];
-        };
-        let is_uniform = state.cards[0].windows(2).all(|two| two[0].place == two[1].place);
-        let place = if is_uniform { Spot::default() } else { Spot::of(&segment.local.memories) };
-        let distances = distances(&state.cards, [&place, &task.opened.place]);
-        let distance = |rail: &Rail| distances[0][rail.ends[0]] + distances[1][rail.ends[1]];
-        // The two ends' tensors are on different sides of their machines.
-        if !(rails.is_empty() || rails.iter().any(|rail| distance(rail) == 0)) {
-            let across = pair_up(&state.cards, |side, port| distances[side][port] == 0);
-            let across = across.into_iter().map(|ends| Rail::new(self.core.nics.ports(), ends));
-            rails.extend(across.take(MAX_RAILS - rails.len()));
-        }
-        let distance: Vec<_> = rails.iter().map(distance).collect();
-        let mut order: Vec<_> =
-            (0..rails.len()).map(|turn| (self.seat + turn) % rails.len()).collect();
-        order.sort_by_key(|&index| distance[index]);
-        let wanted = if task.leg.flight.len_bytes >= STRIPE_FROM_BYTES { order.len() } else { 1 };
-        let mut chances = Vec::new();
-        for tier in order.chunk_by(|&one, &next| distance[one] == distance[next]) {
-            let all = tier.iter().map(|&index| self.chance(state, index, task, segment, asks));
-            chances.extend(all.filter(|chance| !matches!(chance, Chance::None)).take(wanted));
-            if !chances.is_empty() {
-                break;
-            }
-        }
-        chances
-    }
-
-    fn chance(
-        &self,
-        state: &mut State,
-        index: usize,
-        task: &Task,
-        segment: &Segment,
-        asks: &mut Vec<Ask>,
-    ) -> Chance {
-        let rail = &mut state.rails.as_mut().expect("the caller checked")[index];
-        if matches!(rail.status, Status::Down { retry_at } if retry_at <= Instant::now()) {
-            rail.status = Status::Connecting(None);
-            self.later(move |client| client.connect(index));
-        }
-        let Status::Up(connection) = &rail.status else {
-            return if rail.failures == 0 { Chance::Soon } else { Chance::None };
-        };
-        // The control thread is about to fence it, and then dispatches all that wait.
-        if connection.end.sender.failure().is_some() {
-            return Chance::Soon;
-        }
-        let (nic, connection, token) =
-            (rail.port.nic.clone(), connection.clone(), task.opened.token);
-        let is_current = |it: &Exposed| {
-            it.rail == connection.id && (it.remote.is_ok() || it.fences == state.fences)
-        };
-        let exposed = task.opened.exposures.0.lock().get(&index).cloned().filter(is_current);
-        // A budget that was short may have room by now. Meanwhile the old answer serves.
-        let is_stale = |it: &Exposed| {
-            !matches!(it.remote, Ok(Remote::Direct(_))) && it.at.elapsed() > RETRY_AFTER
-        };
-        if exposed.as_ref().is_none_or(is_stale) {
-            let asked = (task.opened.clone(), segment.handle.len());
-            let is_new = state.asked.insert((connection.id, token), asked).is_none();
-            asks.extend(is_new.then_some(Ask::Expose { rail: connection.id, token }));
-        }
-        let found =
-            task.locals.iter().find(|(key, _)| *key == nic.key).map(|(_, local)| local.clone());
-        let local = found.or_else(|| local(&nic, segment, state.arena.as_ref(), false));
-        match (local, exposed.map(|exposed| exposed.remote)) {
-            (Some(Err(cause)), _) | (_, Some(Err(cause))) => {
-                state.cause = Some(cause);
-                Chance::None
-            }
-            (Some(Ok(local)), Some(Ok(remote))) => Chance::Ready(connection, local, remote),
-            (None, _) => Chance::Register(nic),
-            (_, None) => Chance::Soon,
         }
     }
 
@@ -416,68 +318,6 @@ impl Client {
             client.dispatch_waiting(None);
         });
     }
-
-    /// Has the clock run while there is work.
-    pub(super) fn watch(&self, state: &mut State) {
-        if !std::mem::replace(&mut state.is_watched, true) {
-            state.stalled = Duration::ZERO;
-            self.core.reactor.watch(self.me.upgrade().expect("the caller holds it"));
-        }
-    }
-
-    /// Retries what is due, and stops waiting for what has been silent too long.
-    fn handle_tick(&self, stalled: Duration) {
-        if stalled >= self.core.timeout
-            && let Some(link) = self.link.upgrade()
-        {
-            let cause = self.state.lock().cause.as_ref().map(|cause| format!(" ({cause})"));
-            let (timeout, cause) = (self.core.timeout, cause.unwrap_or_default());
-            let message = format_args!("rdma made no progress for {timeout:?}{cause}");
-            return link.close(Error::new(ErrorKind::PeerSilent, message));
-        }
-        if stalled >= CONFIRMATION_PATIENCE {
-            self.relay.give_up_on_stopped();
-            let mut stopped = Vec::new();
-            for rail in self.state.lock().rails.iter_mut().flatten() {
-                if let Status::Fencing { wreck: Some(wreck), .. } = &mut rail.status {
-                    stopped
-                        .extend(wreck.extract_if(.., |(trip, _)| {
-                            trip.chunk.hold.flight.stopped().is_some()
-                        }));
-                }
-            }
-            for (trip, _) in stopped {
-                let reason = trip.obstacle().expect("it was stopped");
-                trip.fail(&reason, false);
-            }
-        }
-        self.dispatch_waiting(None);
-    }
-}
-
-impl reactor::Source for Client {
-    fn on_tick(&self) -> bool {
-        let mut state = self.state.lock();
-        let rails = || state.rails.iter().flatten();
-        let senders =
-            || rails().filter_map(Rail::connection).map(|connection| &connection.end.sender);
-        let carried = state.carried_before + senders().map(|sender| sender.carried()).sum::<u64>();
-        let is_wrecked = |rail: &Rail| matches!(rail.status, Status::Fencing { .. });
-        let is_busy = senders().any(|sender| sender.is_busy())
-            || rails().any(is_wrecked)
-            || !state.waiting.is_empty()
-            || state.registering > 0
-            || self.relay.is_busy();
-        let has_moved =
-            std::mem::replace(&mut state.carried, carried) != carried || state.registering > 0;
-        state.stalled = if has_moved { Duration::ZERO } else { state.stalled + TICK };
-        state.is_watched = is_busy && state.closed.is_none();
-        let stalled = state.stalled;
-        if state.is_watched {
-            self.later(move |client| client.handle_tick(stalled));
-        }
-        state.is_watched
-    }
 }
 
 /// An owner's words, as text.
@@ -486,49 +326,4 @@ fn quoted(kind: ErrorKind, words: &str) -> Error {
         words.lines().take(8).map(|line| line.chars().take(300).filter(|it| !it.is_control()));
     let lines: Vec<String> = lines.map(Iterator::collect).collect();
     Error::new(kind, format_args!("at the other end, {}", lines.join("\n")))
-}
-
-/// How a NIC reaches a segment's own tensors. Unless `may_wait`, only if that is known already.
-///
-/// Pool memory and a region's are registered. Any other is staged, since registering it for one
-/// transfer would take longer than copying it.
-fn local(
-    nic: &Nic,
-    segment: &Segment,
-    arena: Option<&Arc<Slots>>,
-    may_wait: bool,
-) -> Option<Result<Local>> {
-    let memories = &segment.local.memories;
-    let is_pool =
-        || memories.iter().all(|memory| memory.len_bytes() == 0 || memory.slab().is_some());
-    let direct = match &segment.local.source {
-        Source::Region(region) if may_wait => Some(region.on_nics.register(nic, 0, memories)),
-        Source::Region(region) => Some(region.on_nics.known(nic, 0, memories.len())?),
-        _ => match known_in_pool(nic, memories) {
-            None if is_pool() => Some(may_wait.then(|| register_in_pool(nic, memories))?),
-            known => known.map(Ok),
-        },
-    };
-    match direct {
-        Some(Ok(keys)) => return Some(Ok(Local::Direct(keys))),
-        Some(Err(cause)) => warn_staged(&cause),
-        None => {}
-    }
-    let staged = |arena: Arc<Slots>| {
-        let (memory, on_nics) = arena.arena.as_ref().expect("it is the arena");
-        let keys = match may_wait {
-            true => on_nics.register(nic, 0, std::slice::from_ref(memory)),
-            false => on_nics.known(nic, 0, 1)?,
-        };
-        Some(keys.map(|keys| Local::Staged(arena.clone(), keys)))
-    };
-    if may_wait {
-        Slots::arena().map_or_else(|cause| Some(Err(cause)), staged)
-    } else {
-        staged(arena?.clone())
-    }
-}
-
-pub(super) fn warn_staged(cause: &Error) {
-    warn_once!("memory is staged through the pool for rdma, which costs a copy: {cause}");
 }

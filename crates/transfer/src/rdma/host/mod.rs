@@ -4,24 +4,20 @@
 //! gets a registration of that kind for each grant. Either is given out and taken back only under the
 //! handle's lock, as a mailbox is copied to and from, so once a handle is revoked nothing reaches it.
 
+mod rail;
+
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
-use std::sync::{Arc, Weak, mpsc};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Weak};
 
-use tensorweir_memory::ledger::{self, Claim, Resource};
-use tensorweir_memory::settings::MEMORY_WINDOWS;
-use tensorweir_memory::wait::Step;
-use tensorweir_memory::workers::{self, Job};
-use tensorweir_memory::{Error, ErrorKind, Lock, Memory, Result, pool, warn_once};
-use tensorweir_verbs::{Endpoint, Rights, Window};
+use rail::{Opening, Rail};
+use tensorweir_memory::{Error, ErrorKind, Lock, Memory, Result, pool, warn_once, workers};
+use tensorweir_verbs::Endpoint;
 
-use super::client::warn_staged;
-use super::nic::{Nic, NicPort};
-use super::pair::{End, Pair};
-use super::registration::{Keys, Registrations};
-use super::sender::CHAIN;
-use super::wire::{self, Answer, Ask, Exposure, Key, MAILBOX_SLOTS, MAX_RAILS, SLOT_BYTES};
+use super::local::warn_staged;
+use super::nic::NicPort;
+use super::pair::End;
+use super::registration::Registrations;
+use super::wire::{self, Answer, Ask, Exposure, MAILBOX_SLOTS, MAX_RAILS, SLOT_BYTES};
 use crate::access::Access;
 use crate::counters::{Role, Tally, count_served};
 use crate::crews::{CONTROL, REGISTERING, ROUTING};
@@ -32,22 +28,12 @@ use crate::protocol::wire::{Refusal, Token};
 use crate::staging::Stage;
 use crate::{Path, Peer};
 
-/// Binding takes microseconds.
-const BIND_PATIENCE: Duration = Duration::from_secs(5);
-
 /// An open handle's tensors: those of its grant from `first` on.
 #[derive(Clone)]
 pub(crate) struct Lending {
     pub(crate) access: Arc<Access>,
     pub(crate) first: usize,
     pub(crate) memories: Arc<[Memory]>,
-}
-
-/// What lets one rail reach some tensors, until it is dropped.
-struct Opening {
-    keys: Vec<Key>,
-    _windows: Vec<Window>,
-    _rest: (Arc<Keys>, Option<Claim>),
 }
 
 struct Lent {
@@ -57,13 +43,6 @@ struct Lent {
 
 /// `None` once revoked.
 type Shared = Arc<Lock<Option<Lent>>>;
-
-struct Rail {
-    nic: Arc<Nic>,
-    end: End,
-    next_tag: AtomicU8,
-    mailbox: Lock<Option<(Opening, Memory)>>,
-}
 
 #[derive(Default)]
 struct Tables {
@@ -77,17 +56,6 @@ pub(crate) struct Host {
     core: Arc<Core>,
     peer: Peer,
     tables: Lock<Tables>,
-}
-
-struct Once(Lock<Option<Box<dyn FnOnce() + Send>>>);
-
-impl Job for Once {
-    fn step(&self) -> Step {
-        self.0.lock().take().into_iter().for_each(|task| task());
-        Step::Done
-    }
-
-    fn retire(&self) {}
 }
 
 impl Host {
@@ -130,7 +98,7 @@ impl Host {
             }
             Ask::Relay { rail, slot, token, extent, is_write } => {
                 let lent = lent(token);
-                workers::post(Arc::new(Once(Lock::new(Some(Box::new(move || {
+                workers::post_once(move || {
                     let stage = host.relay((rail, slot), lent.as_ref(), &extent, is_write);
                     let answer =
                         move |outcome| host.answer(Answer::Relayed { rail, slot, outcome });
@@ -141,7 +109,7 @@ impl Host {
                         Some(Err(refusal)) => answer(Some(Err(refusal))),
                         None => answer(None),
                     }
-                }))))));
+                });
             }
         }
     }
@@ -169,12 +137,7 @@ impl Host {
         if tables.is_closed || tables.rails.len() == MAX_RAILS || tables.rails.contains_key(&id) {
             return Err(refused("the connection has no room for that rail"));
         }
-        let rail = Rail {
-            nic: port.nic.clone(),
-            end,
-            next_tag: AtomicU8::new(0),
-            mailbox: Lock::default(),
-        };
+        let rail = Rail::new(port.nic.clone(), end);
         Ok(tables.rails.entry(id).or_insert(Arc::new(rail)).clone())
     }
 
@@ -306,79 +269,5 @@ impl Host {
             Err(_) => Tally::Errors.add(Role::Owner, Path::Rdma, 1),
         }
         Some(started)
-    }
-}
-
-impl Rail {
-    /// The kernel pins the pages under a window for writing, and allows none on a dma-buf.
-    fn uses_windows(&self, local: &Registrations, memories: &[Memory]) -> bool {
-        let is_wanted = MEMORY_WINDOWS.get().is_ok_and(|is_on| is_on != 0);
-        let can_have_one = |memory: &Memory| {
-            memory.is_writable()
-                && memory.device().is_host()
-                && memory.len_bytes() <= Window::MAX_BYTES
-        };
-        is_wanted
-            && self.nic.device.limits().has_windows
-            && !local.shun_windows.load(Relaxed)
-            && memories.iter().all(can_have_one)
-    }
-
-    /// Opens tensors to this rail, with windows on the first registrations or else by the second.
-    fn open(
-        &self,
-        [local, remote]: [&Registrations; 2],
-        first: usize,
-        memories: &[Memory],
-        is_writable: bool,
-    ) -> Result<Opening> {
-        let uses_windows = self.uses_windows(local, memories);
-        let registered =
-            if uses_windows { local } else { remote }.register(&self.nic, first, memories)?;
-        let (mut keys, mut windows, mut claim) = (registered.local.clone(), Vec::new(), None);
-        let tensors = keys.iter_mut().zip(memories).zip(&registered.regions);
-        let tensors: Vec<_> =
-            tensors.filter_map(|((key, it), region)| Some((key, it, region.as_ref()?))).collect();
-        if !uses_windows {
-            tensors.into_iter().for_each(|(key, _, region)| key.key = region.remote_key());
-        } else if let Some(Pair(pair)) = self.end.sender.queue() {
-            let count = tensors.len() as u64;
-            claim = Some(ledger::claim(
-                Resource::MemoryRegions,
-                &self.nic.name,
-                local.holder(),
-                count,
-            )?);
-            let rights = if is_writable { Rights::RemoteWrite } else { Rights::RemoteRead };
-            let tag = self.next_tag.fetch_add(1, Relaxed);
-            for (key, memory, region) in tensors {
-                let addresses = key.address..key.address + memory.len_bytes() as u64;
-                let window =
-                    Window::new(&pair, region, addresses, rights, tag).map_err(|cause| {
-                        self.nic.explain("make a window", Resource::MemoryRegions, &cause)
-                    })?;
-                key.key = window.key();
-                windows.push(window);
-            }
-            windows.chunks(CHAIN).for_each(|windows| self.bind(windows));
-            local
-                .shun_windows
-                .fetch_or(self.end.sender.failure().is_some_and(|it| it.is_rejection), Relaxed);
-        }
-        Ok(Opening { keys, _windows: windows, _rest: (registered, claim) })
-    }
-
-    /// Returns when the windows are open, or the rail has failed.
-    fn bind(&self, windows: &[Window]) {
-        let (sender, (done, is_done), since) =
-            (&self.end.sender, mpsc::sync_channel(1), Instant::now());
-        let post = |Pair(pair): &Pair, ids: super::poller::Ids| pair.bind(windows, |it| ids.at(it));
-        sender.errand(windows.len(), post, move || _ = done.send(()));
-        while is_done.recv_timeout(Duration::from_millis(1)).is_err() && sender.failure().is_none()
-        {
-            if since.elapsed() > BIND_PATIENCE {
-                sender.fail("a window was never bound");
-            }
-        }
     }
 }
