@@ -11,13 +11,15 @@ use tensorweir::limits::{self, MAX_NOTIFICATION_BYTES};
 
 use crate::errors::OrRaise;
 
-pub(crate) fn wrong_type(what: &str, expected: &str, value: &Bound<'_, PyAny>) -> PyErr {
+pub(crate) type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+
+pub(crate) fn wrong_type(what: &str, expected: &str, value: Any) -> PyErr {
     let found = value.get_type().name().map(|name| name.to_string()).unwrap_or_default();
     PyTypeError::new_err(format!("{what} must be {expected}, not {found}"))
 }
 
 /// An int, or a string such as "6GiB".
-pub(crate) fn size(what: &str, value: &Bound<'_, PyAny>) -> PyResult<u64> {
+pub(crate) fn size(what: &str, value: Any) -> PyResult<u64> {
     let py = value.py();
     if let Ok(text) = value.cast::<PyString>() {
         return tensorweir::parse_size(text.to_str()?).or_raise(py);
@@ -34,7 +36,7 @@ pub(crate) fn size(what: &str, value: &Bound<'_, PyAny>) -> PyResult<u64> {
 }
 
 /// A name such as "cuda:1", or a torch.device. Plain "cuda" is torch's current GPU, if it has one.
-pub(crate) fn device(value: &Bound<'_, PyAny>) -> PyResult<tensorweir::Device> {
+pub(crate) fn device(value: Any) -> PyResult<tensorweir::Device> {
     let (py, name) = (value.py(), value.str()?);
     let name = name.to_str()?;
     let named: tensorweir::Device = name.parse().or_raise(py)?;
@@ -43,7 +45,7 @@ pub(crate) fn device(value: &Bound<'_, PyAny>) -> PyResult<tensorweir::Device> {
 }
 
 /// A list of the names of paths.
-pub(crate) fn transports(value: &Bound<'_, PyAny>) -> PyResult<Vec<tensorweir::Path>> {
+fn transports(value: Any) -> PyResult<Vec<tensorweir::Path>> {
     names("transports", "tcp", value)?
         .iter()
         .map(|name| name.parse().or_raise(value.py()))
@@ -53,8 +55,8 @@ pub(crate) fn transports(value: &Bound<'_, PyAny>) -> PyResult<Vec<tensorweir::P
 /// An engine's options, with the default for each that is left out.
 pub(crate) fn engine_options(
     host: Option<String>,
-    paths: Option<&Bound<'_, PyAny>>,
-    nics: Option<&Bound<'_, PyAny>>,
+    paths: Option<Any>,
+    nics: Option<Any>,
     seconds: Option<f64>,
 ) -> PyResult<EngineOptions> {
     let mut options = EngineOptions { host, ..EngineOptions::default() };
@@ -69,7 +71,7 @@ pub(crate) fn engine_options(
 }
 
 /// Any iterable of strings but a string itself.
-pub(crate) fn names(what: &str, example: &str, value: &Bound<'_, PyAny>) -> PyResult<Vec<String>> {
+fn names(what: &str, example: &str, value: Any) -> PyResult<Vec<String>> {
     if value.is_instance_of::<PyString>() {
         return Err(wrong_type(what, &format!("a list of names such as [{example:?}]"), value));
     }
@@ -89,7 +91,7 @@ pub(crate) fn timeout(seconds: Option<f64>) -> PyResult<Option<Duration>> {
 /// Anything with the buffer protocol, of at most `most_bytes`.
 pub(crate) fn bytes<'py>(
     what: &str,
-    value: &Bound<'py, PyAny>,
+    value: Any<'_, 'py>,
     most_bytes: usize,
 ) -> PyResult<Bound<'py, PyBytes>> {
     if let Ok(bytes) = value.cast::<PyBytes>() {
@@ -101,6 +103,6 @@ pub(crate) fn bytes<'py>(
     Ok(view.call_method0("tobytes")?.cast_into()?)
 }
 
-pub(crate) fn payload<'py>(value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyBytes>> {
+pub(crate) fn payload<'py>(value: Any<'_, 'py>) -> PyResult<Bound<'py, PyBytes>> {
     bytes("a notification", value, MAX_NOTIFICATION_BYTES)
 }

@@ -25,6 +25,16 @@ pub(crate) fn torch_stream(py: Python<'_>, device: Device) -> PyResult<Stream> {
     borrow(py, device, current.call1((ordinal,))?.extract()?)
 }
 
+/// The same, unless the device is the host, whose work is never left queued.
+pub(crate) fn gpu_stream(py: Python<'_>, device: Device) -> PyResult<Option<Stream>> {
+    (!device.is_host()).then(|| torch_stream(py, device)).transpose()
+}
+
+/// Whether anything has imported torch, which we never do first.
+pub(crate) fn has_torch(py: Python<'_>) -> PyResult<bool> {
+    py.import("sys")?.getattr("modules")?.contains("torch")
+}
+
 /// torch calls AMD's GPUs cuda too.
 pub(crate) fn is_rocm(py: Python<'_>) -> PyResult<bool> {
     static HIP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
@@ -34,7 +44,7 @@ pub(crate) fn is_rocm(py: Python<'_>) -> PyResult<bool> {
 /// torch's current GPU, if torch has been imported and has started CUDA.
 pub(crate) fn torch_device(py: Python<'_>) -> PyResult<Option<Device>> {
     static CUDA: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    if CUDA.get(py).is_none() && !py.import("sys")?.getattr("modules")?.contains("torch")? {
+    if CUDA.get(py).is_none() && !has_torch(py)? {
         return Ok(None);
     }
     let cuda = CUDA.import(py, "torch", "cuda")?;

@@ -9,7 +9,7 @@ use pyo3::types::{PyBytes, PyTuple};
 use tensorweir::limits::{self, MAX_IN_FLIGHT};
 use tensorweir::{RegionOptions, Target};
 
-use crate::arguments::{self, wrong_type};
+use crate::arguments::{self, Any, wrong_type};
 use crate::bell::Bell;
 use crate::errors::OrRaise;
 use crate::export::export;
@@ -22,8 +22,6 @@ use crate::transfer::Transfer;
 /// A larger plan is made without the GIL. A smaller one is made faster than another thread would
 /// give the GIL back.
 const SPANS_UNDER_GIL: usize = 16_384;
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// Another engine. Two are equal if they are the same engine.
 #[pyclass(frozen, eq, hash, module = "tensorweir")]

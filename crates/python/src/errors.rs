@@ -1,10 +1,12 @@
 //! Errors as Python sees them. The classes are in `tensorweir/_errors.py`.
 
+use std::fmt::Display;
+
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use tensorweir::{Error, ErrorKind};
 
-pub(crate) fn to_python(py: Python<'_>, error: &Error) -> PyErr {
+fn to_python(py: Python<'_>, error: &Error) -> PyErr {
     let class = match error.kind() {
         ErrorKind::Invalid => return PyValueError::new_err(error.to_string()),
         ErrorKind::Access => "AccessError",
@@ -24,6 +26,11 @@ pub(crate) fn to_python(py: Python<'_>, error: &Error) -> PyErr {
         Ok(PyErr::from_value(exception))
     };
     make().unwrap_or_else(|failure| failure)
+}
+
+/// The same exception, saying first which tensor or argument it is about.
+pub(crate) fn about(py: Python<'_>, what: impl Display, error: &PyErr) -> PyErr {
+    PyErr::from_type(error.get_type(py), format!("{what}: {}", error.value(py)))
 }
 
 pub(crate) trait OrRaise<T> {

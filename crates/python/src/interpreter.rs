@@ -57,7 +57,8 @@ fn add_chore(add: impl FnOnce(&mut Chores)) {
     }
 }
 
-fn do_chores(py: Python<'_>) {
+/// Releases the tensors that the engine has let go of, and logs its warnings.
+pub(crate) fn do_chores(py: Python<'_>) {
     if !HAS_CHORES.swap(false, Relaxed) {
         return;
     }

@@ -16,6 +16,7 @@ mod nixl;
 mod ops;
 mod region;
 mod residency;
+mod selection;
 mod transfer;
 mod weights;
 
@@ -31,8 +32,9 @@ mod _native {
         engine::{Engine, Notification, Peer},
         handle::Handle,
         memory::{PoolBuffer, UsageRow, configure, set_limit, trim, usage},
-        ops::{Blocks, Read, Spans, Write},
+        ops::{Read, Write},
         region::{Grant, Region},
+        selection::{Blocks, Spans},
         transfer::Transfer,
     };
 

@@ -10,7 +10,7 @@ use tensorweir::{Device, Memory};
 
 use crate::arguments;
 use crate::errors::OrRaise;
-use crate::interpreter::blocking;
+use crate::interpreter::{blocking, do_chores};
 
 /// Bytes that the ledger counts, given back with the last reference.
 #[pyclass(frozen, module = "tensorweir._native")]
@@ -123,8 +123,7 @@ impl UsageRow {
 /// The ledger's rows, and the table that they print as.
 #[pyfunction]
 pub(crate) fn usage(py: Python<'_>) -> PyResult<(Vec<UsageRow>, String)> {
-    // Tensors that the engine has let go of are released first.
-    crate::interpreter::call(py, || ());
+    do_chores(py);
     let usage = tensorweir::usage().or_raise(py)?;
     let table = usage.to_string();
     Ok((usage.rows.into_iter().map(UsageRow).collect(), table))
@@ -154,6 +153,6 @@ pub(crate) fn configure(py: Python<'_>, settings: Option<&Bound<'_, PyDict>>) ->
 /// Returns spare staging memory and the pool's wholly free slabs to the system now.
 #[pyfunction]
 pub(crate) fn trim(py: Python<'_>) {
-    crate::interpreter::call(py, || ());
+    do_chores(py);
     py.detach(tensorweir::trim);
 }

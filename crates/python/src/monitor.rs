@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use tensorweir::Path;
 
 use crate::errors::OrRaise;
-use crate::interpreter::call;
+use crate::interpreter::{call, do_chores};
 
 /// What this process has done in one role on one path.
 #[pyclass(frozen, get_all, module = "tensorweir")]
@@ -57,8 +57,7 @@ fn counters() -> (Vec<CounterRow>, String) {
 #[pyo3(signature = (*, all_processes = false))]
 fn metrics(py: Python<'_>, all_processes: bool) -> PyResult<String> {
     let encode = if all_processes { tensorweir::host_metrics } else { tensorweir::metrics };
-    // Tensors that the engine has let go of are released first.
-    call(py, || ());
+    do_chores(py);
     call(py, || py.detach(encode)).or_raise(py)
 }
 

@@ -7,12 +7,11 @@ use tensorweir::{DType, Device, Error, Tensor};
 
 use super::Lingering;
 use super::tensors::{Raised, Tensors};
-use crate::arguments::wrong_type;
+use crate::arguments::{Any, wrong_type};
 use crate::device::torch_stream;
 use crate::errors::OrRaise;
 use crate::interpreter::{blocking, call};
 
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 type Pair = (Py<PyAny>, Option<Py<PyAny>>);
 
 /// All that the later calls for one dispatch need.

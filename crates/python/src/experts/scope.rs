@@ -10,12 +10,10 @@ use tensorweir::experts::{self, Geometry, ScopeOptions};
 use super::Lingering;
 use super::exchange::Exchange;
 use super::tensors::Raised;
-use crate::arguments::{self, wrong_type};
+use crate::arguments::{self, Any, wrong_type};
 use crate::errors::OrRaise;
 use crate::export::dtype_of;
 use crate::interpreter::blocking;
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// One model's place among the ranks.
 #[pyclass(frozen, module = "tensorweir._native")]
@@ -44,15 +42,10 @@ impl Scope {
         landmark: Option<String>,
         job_rank: Option<usize>,
     ) -> PyResult<Self> {
-        let mut options = ScopeOptions { interface, landmark, job_rank, ..ScopeOptions::default() };
-        options.timeout = arguments::timeout(timeout)?.unwrap_or(Duration::MAX);
-        options.engine.timeout = options.engine.timeout.max(options.timeout);
-        options.engine.host = host;
-        if let Some(names) = transports {
-            options.engine.transports = arguments::transports(names)?;
-        }
-        options.engine.nics =
-            nics.map(|names| arguments::names("nics", "mlx5_0", names)).transpose()?;
+        let timeout = arguments::timeout(timeout)?.unwrap_or(Duration::MAX);
+        let mut engine = arguments::engine_options(host, transports, nics, None)?;
+        engine.timeout = ScopeOptions::default().engine.timeout.max(timeout);
+        let options = ScopeOptions { timeout, engine, interface, landmark, job_rank };
         let (py, all_gather, mut raised) =
             (all_gather.py(), all_gather.as_unbound(), Raised::default());
         let gather = |own: &[u8]| {

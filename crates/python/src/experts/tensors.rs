@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use tensorweir::{DType, Device, Error, ErrorKind, Memory, Tensor};
 
-use crate::errors::OrRaise;
+use crate::errors::{OrRaise, about};
 use crate::export::{Watched, export_one};
 use crate::memory::PoolBuffer;
 
@@ -49,9 +49,7 @@ impl Tensors {
         let exported = export_one(value, watched).or_else(|_| {
             export_one(&PLAIN.import(py, HELPERS, "plain")?.call1((value,))?, watched)
         });
-        let tensor = exported.map_err(|error| {
-            PyErr::from_type(error.get_type(py), format!("{name}: {}", error.value(py)))
-        })?;
+        let tensor = exported.map_err(|error| about(py, name, &error))?;
         if tensor.memory().device().is_host() {
             return Ok(tensor);
         }

@@ -20,7 +20,7 @@ use tensorweir::{DType, Tensor, Tensors};
 pub(crate) use watched::Watched;
 
 use crate::arguments::wrong_type;
-use crate::errors::OrRaise;
+use crate::errors::{OrRaise, about};
 
 /// The memory of a tensor or of a list of them, and the torch tensors among them.
 pub(crate) fn export(value: &Bound<'_, PyAny>) -> PyResult<(Tensors, Watched)> {
@@ -30,9 +30,8 @@ pub(crate) fn export(value: &Bound<'_, PyAny>) -> PyResult<(Tensors, Watched)> {
     }
     limits::check(value.len()?, MAX_TENSORS, "tensors").or_raise(py)?;
     let item = |(index, item): (usize, PyResult<Bound<'_, PyAny>>)| {
-        export_one(&item?, &mut watched).map_err(|error| {
-            PyErr::from_type(error.get_type(py), format!("tensor {index}: {}", error.value(py)))
-        })
+        export_one(&item?, &mut watched)
+            .map_err(|error| about(py, format_args!("tensor {index}"), &error))
     };
     let tensors = value.try_iter()?.enumerate().map(item).collect::<PyResult<Vec<_>>>()?;
     Ok((tensors.into(), watched))

@@ -10,12 +10,11 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyDict;
 use tensorweir::{Device, Memory, Tensor};
 
 use super::anchor::Anchor;
 use super::{Watched, dtype_of, not_contiguous, unsupported};
-use crate::device::{Producer, is_rocm};
+use crate::device::{Producer, has_torch, is_rocm};
 use crate::errors::OrRaise;
 use crate::interpreter::Deferred;
 
@@ -31,9 +30,7 @@ pub(super) struct Held {
 pub(super) fn is_tensor(value: &Bound<'_, PyAny>) -> PyResult<bool> {
     static CLASS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = value.py();
-    if CLASS.get(py).is_none()
-        && !py.import("sys")?.getattr("modules")?.cast::<PyDict>()?.contains("torch")?
-    {
+    if CLASS.get(py).is_none() && !has_torch(py)? {
         return Ok(false);
     }
     value.is_instance(CLASS.import(py, "torch", "Tensor")?)

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 use tensorweir::residency::{Cache, Options};
-use tensorweir::{Device, Memory, Stream};
+use tensorweir::{Memory, Stream};
 
 use super::block::{Block, Form, blocks, inners};
 use super::checkpoint::{Elements, parts};
 use super::stats::CacheStats;
 use super::{lend, task};
 use crate::arguments;
-use crate::device::torch_stream;
+use crate::device::gpu_stream;
 use crate::errors::OrRaise;
 use crate::export::{Watched, export_one};
 use crate::interpreter::blocking;
@@ -21,17 +21,13 @@ use crate::interpreter::blocking;
 #[pyclass(frozen, module = "tensorweir._native")]
 pub(super) struct BlockCache(Cache);
 
-fn stream_on(py: Python<'_>, device: Device) -> PyResult<Option<Stream>> {
-    (!device.is_host()).then(|| torch_stream(py, device)).transpose()
-}
-
 /// Runs a call on a tensor's memory, with the stream that its contents wait for.
 fn with_memory<R: Send>(
     tensor: &Bound<'_, PyAny>,
     body: impl FnOnce(&Memory, Option<&Stream>) -> tensorweir::Result<R> + Send,
 ) -> PyResult<R> {
     let exported = export_one(tensor, &mut Watched::default())?;
-    let stream = stream_on(tensor.py(), exported.memory().device())?;
+    let stream = gpu_stream(tensor.py(), exported.memory().device())?;
     blocking(tensor.py(), move || body(exported.memory(), stream.as_ref()))
 }
 
@@ -109,7 +105,7 @@ impl BlockCache {
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let (py, read, write) = (read.py(), blocks("read", Some(read))?, blocks("write", write)?);
         let (reads, writes, stream) =
-            (inners(&read), inners(&write), stream_on(py, self.0.device())?);
+            (inners(&read), inners(&write), gpu_stream(py, self.0.device())?);
         let acquire = if is_ordered { Cache::acquire } else { Cache::acquire_unordered };
         let lease = Arc::new(blocking(py, || acquire(&self.0, &reads, &writes, stream.as_ref()))?);
         let lend = |(block, memory): (&Py<Block>, &Memory)| {

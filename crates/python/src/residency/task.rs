@@ -12,7 +12,7 @@ use tensorweir::residency::{self, Cache, Lease};
 use super::block::{Block, blocks, inners};
 use super::lend;
 use crate::arguments::wrong_type;
-use crate::device::torch_stream;
+use crate::device::{gpu_stream, torch_stream};
 use crate::errors::OrRaise;
 use crate::interpreter::blocking;
 
@@ -169,7 +169,7 @@ pub(super) fn run<'py>(
             return Err(error);
         }
         py.check_signals()?;
-        let stream = (!device.is_host()).then(|| torch_stream(py, device)).transpose()?;
+        let stream = gpu_stream(py, device)?;
         let mut next = blocking(py, || Ok(queue.next(stream.as_ref())))?;
         if next.as_ref().is_err_and(|it| it.kind() == ErrorKind::Resource)
             && cache.stats().is_ok_and(|it| it.pinned_bytes > 0)
