@@ -9,8 +9,8 @@ use tensorweir_memory::{Device, Error, Memory, Result};
 use tensorweir_transfer::{Engine, Handle, Region, RegionOptions, Tensor, View};
 
 use crate::Geometry;
-use crate::group::{Group, probe};
-use crate::patience::{Patience, blame};
+use crate::group::{Group, open};
+use crate::patience::Patience;
 use crate::post::{Parcel, garbled};
 
 pub(crate) const HOLDER: &str = "expert exchange";
@@ -150,11 +150,8 @@ impl Buffer {
             Some(opened) => opened,
             None => {
                 let handle = Handle::from_bytes(bytes).map_err(|_| garbled(name))?;
-                // Mapping would wait for the engine's timeout, so the handle is opened first.
-                patience.wait(&probe(engine, &handle)?, name)?;
-                let view =
-                    if group.shares_boards(rank) { engine.map(&handle, device) } else { Ok(None) };
-                let view = view.map_err(|cause| blame(name, &cause))?;
+                let mapped_for = group.shares_boards(rank).then_some(device);
+                let view = open(engine, (&handle, name), mapped_for, patience)?;
                 Opened { bytes: bytes.to_vec(), handle, view }
             }
         };

@@ -3,10 +3,11 @@
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use tensorweir_memory::{Error, ErrorKind, Result};
+use tensorweir_memory::{Device, Error, ErrorKind, Result};
 use tensorweir_transfer::{Engine, Handle, Op, Spans, Tensor, Transfer, View};
 
 use super::board::Board;
+use crate::patience::{Patience, blame};
 
 /// A notification. It starts with its sender's rank and this, and some bytes may follow.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -50,9 +51,22 @@ pub(super) struct Member {
 }
 
 /// Starts a transfer that moves nothing, and succeeds if the handle is open.
-pub(crate) fn probe(engine: &Engine, handle: &Handle) -> Result<Transfer> {
+fn probe(engine: &Engine, handle: &Handle) -> Result<Transfer> {
     let nothing = Op::read(handle, Tensor::from(Vec::new())).select(Spans::new([], [], [])?);
     engine.submit([nothing], None)
+}
+
+/// Opens a handle of the rank of this name, and maps it for `device` if there is one and it can.
+pub(crate) fn open(
+    engine: &Engine,
+    (handle, name): (&Handle, &str),
+    device: Option<Device>,
+    patience: &Patience<'_>,
+) -> Result<Option<View>> {
+    // Mapping would wait for the engine's timeout, so the handle is opened first.
+    patience.wait(&probe(engine, handle)?, name)?;
+    let view = device.map_or(Ok(None), |device| engine.map(handle, device));
+    view.map_err(|cause| blame(name, &cause))
 }
 
 impl Member {

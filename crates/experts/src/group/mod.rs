@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use board::{Board, News};
-pub(crate) use member::probe;
+pub(crate) use member::open;
 use member::{Member, Message};
 use roster::Node;
 pub(crate) use roster::Roster;
@@ -147,10 +147,8 @@ impl Group {
     fn answer(&mut self, rank: usize, patience: &Patience<'_>) -> Result<()> {
         let (Roster { scope, names, .. }, member) = (&self.roster, &mut self.members[rank]);
         if !member.was_answered {
-            let (engine, name) = (&self.node.engine, &names[rank]);
-            // Mapping would wait for the engine's timeout, so the handle is opened first.
-            patience.wait(&probe(engine, &member.handle)?, name)?;
-            let view = engine.map(&member.handle, Device::Cpu).map_err(|it| blame(name, &it))?;
+            let board = (&member.handle, &*names[rank]);
+            let view = open(&self.node.engine, board, Some(Device::Cpu), patience)?;
             member.mapped = view.and_then(|view| {
                 Some((Board::at(view.memories().first()?.clone(), *scope, names.len())?, view))
             });

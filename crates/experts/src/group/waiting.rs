@@ -1,11 +1,9 @@
 //! Waiting for other ranks, which may be minutes late but must not be gone.
 
 use std::fmt::Write;
-use std::sync::Arc;
-use std::task::{Context, Wake, Waker};
 use std::time::{Duration, Instant};
 
-use tensorweir_memory::wait::{self, Deadline, Signal, Step};
+use tensorweir_memory::wait::{self, Deadline, Step};
 use tensorweir_memory::{Error, Result};
 use tensorweir_transfer::Transfer;
 
@@ -153,24 +151,8 @@ impl Group {
         rank: usize,
         patience: &mut Patience<'_>,
     ) -> Result<()> {
-        #[derive(Default)]
-        struct Bell(Signal);
-
-        impl Wake for Bell {
-            fn wake(self: Arc<Self>) {
-                self.0.notify_all();
-            }
-        }
-
-        if transfer.is_done() {
-            return Ok(());
-        }
-        let bell = Arc::new(Bell::default());
-        let waker = Waker::from(bell.clone());
-        while std::pin::pin!(transfer).poll(&mut Context::from_waker(&waker)).is_pending() {
-            let pause = patience.check(LOOK_EVERY, || &self.roster.names[rank])?;
-            let deadline = &mut Deadline::at(Some(Instant::now() + pause));
-            let _ = bell.0.sleep(deadline, || transfer.is_done());
+        while !transfer.is_done() {
+            transfer.is_done_within(patience.check(LOOK_EVERY, || &self.roster.names[rank])?);
         }
         Ok(())
     }
