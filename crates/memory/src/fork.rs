@@ -1,7 +1,7 @@
 //! What a forked child inherits.
 //!
 //! A child has none of our threads, and any of our locks may have been held at the fork. So it
-//! abandons everything: each [`PerProcess`] starts afresh, and an object whose [`Epoch`] is not
+//! abandons everything: each [`PerProcess`] starts afresh, and an object whose epoch is not
 //! current takes no lock and frees nothing. Before `fork` returns in the child, slabs are remapped
 //! as private, so that its writes stay its own, and our descriptors are closed, so that peers still
 //! see the parent die.
@@ -92,11 +92,11 @@ unsafe fn make_private(fd: RawFd, addresses: &Range<usize>, copies: bool) {
 
 /// Which process, in a line of forks, made an object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Epoch(u32);
+pub(crate) struct Epoch(u32);
 
 impl Epoch {
     /// This process's epoch. Forks are noticed from the first call on.
-    pub fn current() -> Self {
+    pub(crate) fn current() -> Self {
         static HANDLERS: std::sync::Once = std::sync::Once::new();
         HANDLERS.call_once(|| {
             // SAFETY: the handlers are plain functions that live as long as the process.
@@ -106,7 +106,7 @@ impl Epoch {
     }
 
     /// False in a child of the process that took this epoch.
-    pub fn is_current(self) -> bool {
+    pub(crate) fn is_current(self) -> bool {
         self.0 == EPOCH.load(Relaxed)
     }
 }

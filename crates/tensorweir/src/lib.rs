@@ -43,8 +43,6 @@ pub use tensorweir_memory::{
     Bytes, Device, Error, ErrorKind, Event, Memory, Result, Stream, parse_size,
 };
 pub use tensorweir_residency as residency;
-#[doc(hidden)]
-pub use tensorweir_transfer::View;
 pub use tensorweir_transfer::{
     Blocks, Channel, DType, Engine, EngineOptions, Grant, Handle, Notification, Op, Path, Peer,
     Region, RegionOptions, Selection, Spans, Target, Tensor, Tensors, Transfer, limits,
