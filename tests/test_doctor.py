@@ -81,11 +81,12 @@ def test_every_wrong_setting_is_named_and_the_other_checks_go_on():
         "TENSORWEIR_TCP_STREAMS": " 2\n",
         "TENSORWEIR_SECRET": "hunter2",
         "TENSORWEIR_SECRETS": "hunter2",
+        "TENSORWEIR_HOST": "127.0.0.1",
     }
     found = findings(env=env, status=1)
     settings = {it["facts"]["variable"]: it for it in found["settings"]}
     statuses = [settings[name]["status"] for name in env]
-    assert statuses == ["problem", "problem", "warning", "ok", "ok", "warning"]
+    assert statuses == ["problem", "problem", "warning", "ok", "ok", "warning", "ok"]
     assert "per_nic" in settings["TENSORWEIR_POLLERS"]["finding"]
     assert "TENSORWEIR_HUGE_PAGES" in settings["TENSORWEIR_HUGEPAGES"]["remedy"]
     assert "hunter2" not in str(found)

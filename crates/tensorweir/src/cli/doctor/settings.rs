@@ -8,8 +8,8 @@ use crate::cli::output::Outcome;
 
 const CHECK: &str = "settings";
 const PREFIX: &str = "TENSORWEIR_";
-/// The NIXL layer's password, which is no setting and is never shown.
-const SECRET: &str = "TENSORWEIR_SECRET";
+/// What the NIXL layer reads. They are no settings, and their values are never shown.
+const FOR_NIXL: [&str; 2] = ["TENSORWEIR_HOST", "TENSORWEIR_SECRET"];
 
 /// Returns the variables that are wrong. This process goes on with their defaults.
 pub(super) fn check(report: &mut Report) -> Outcome<Vec<String>> {
@@ -28,9 +28,9 @@ pub(super) fn check(report: &mut Report) -> Outcome<Vec<String>> {
                 error,
                 "correct it or unset it; until then every engine and allocation fails",
             ),
-            None if name == SECRET => Finding::ok(format_args!("{name} is set")),
+            None if FOR_NIXL.contains(&&name[..]) => Finding::ok(format_args!("{name} is set")),
             None => {
-                let names = known.iter().map(|(variable, _)| &variable[..]).chain([SECRET]);
+                let names = known.iter().map(|(variable, _)| &variable[..]).chain(FOR_NIXL);
                 let remedy = match nearest(&name.to_uppercase(), names) {
                     Some(meant) => format!("rename it to {meant}, if that is what was meant"),
                     None => {
