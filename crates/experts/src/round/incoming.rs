@@ -117,7 +117,8 @@ impl Round<'_> {
                 Parcel::Shelved { handle, offset_bytes, len_bytes: shelved_bytes } => {
                     let place = (self.number, goods);
                     let shelf = buffer.open(group, (rank, name), place, handle, &self.patience)?;
-                    let range = offset_bytes..offset_bytes.saturating_add(shelved_bytes);
+                    let range = within(shelf.handle.len_bytes(), offset_bytes, shelved_bytes)
+                        .ok_or_else(|| garbled(name))?;
                     if let Some(whole) = shelf.view.as_ref().and_then(|it| it.memories().first()) {
                         let memory = whole.slice(range).ok_or_else(|| garbled(name))?;
                         let path =
@@ -159,6 +160,12 @@ impl Round<'_> {
     }
 }
 
+/// The bytes that a post names, if its shelf has them. The mirror is sized by them.
+fn within(shelf_bytes: u64, offset_bytes: usize, len_bytes: usize) -> Option<Range<usize>> {
+    let end = offset_bytes.checked_add(len_bytes).filter(|&end| end as u64 <= shelf_bytes)?;
+    Some(offset_bytes..end)
+}
+
 /// A range of a shelf, or some rows of it, to be put one after another.
 fn select(range: Range<usize>, picked: Option<&[u32]>, row_bytes: usize) -> Result<Selection> {
     let (start, size) = (range.start as u64, row_bytes as u64);
@@ -168,4 +175,11 @@ fn select(range: Range<usize>, picked: Option<&[u32]>, row_bytes: usize) -> Resu
     let remote: Vec<_> = rows.iter().map(|&row| u64::from(row)).collect();
     let local: Vec<_> = (0..rows.len() as u64).collect();
     Ok(Blocks::new(size, remote, local)?.remote_layout(size, start).into())
+}
+
+#[test]
+fn a_post_cannot_name_more_than_its_shelf_has() {
+    assert_eq!(within(64, 16, 48), Some(16..64));
+    let beyond = [(16, 49), (0, usize::MAX), (usize::MAX, 2)];
+    assert!(beyond.into_iter().all(|(offset, len)| within(64, offset, len).is_none()));
 }
