@@ -30,6 +30,9 @@
 
 mod buffer;
 mod call;
+#[cfg(any(test, feature = "fuzz"))]
+#[doc(hidden)]
+pub mod fuzz;
 mod geometry;
 mod group;
 mod numbers;

@@ -13,6 +13,9 @@ mod descs;
 mod envelope;
 mod error;
 mod exchange;
+#[cfg(any(test, feature = "fuzz"))]
+#[doc(hidden)]
+pub mod fuzz;
 mod metadata;
 mod pairs;
 mod prepared;

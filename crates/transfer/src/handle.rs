@@ -16,7 +16,7 @@ use crate::protocol::wire::{PREAMBLE, check_preamble};
 use crate::tensor::Form;
 use crate::{DType, Tensors};
 
-const CHECKSUM_BYTES: usize = 8;
+pub(crate) const CHECKSUM_BYTES: usize = 8;
 
 pub(crate) type Secret = [u8; 32];
 

@@ -11,6 +11,9 @@ mod counters;
 mod crews;
 mod engine;
 mod flight;
+#[cfg(any(test, feature = "fuzz"))]
+#[doc(hidden)]
+pub mod fuzz;
 mod handle;
 mod identity;
 mod inbox;

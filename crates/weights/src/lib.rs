@@ -26,6 +26,9 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(any(test, feature = "fuzz"))]
+#[doc(hidden)]
+pub mod fuzz;
 mod layout;
 mod manifest;
 mod placement;

@@ -14,8 +14,8 @@ mod notices;
 mod opened;
 mod refusal;
 mod server;
-#[cfg(test)]
-mod tests;
+#[cfg(any(test, feature = "fuzz"))]
+pub(crate) mod tests;
 pub(crate) mod wire;
 
 use std::sync::Arc;

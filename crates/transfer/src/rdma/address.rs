@@ -81,7 +81,7 @@ impl NicPort {
 /// Pairs the chosen ports of two engines, so that every one that has a match is in a pair. A port
 /// prefers one that is up as it is, then one of its subnet, then one with fewer pairs, then one of its
 /// name, as on machines that are alike.
-pub(super) fn pair_up(
+pub(crate) fn pair_up(
     cards: &[Vec<Card>; 2],
     is_chosen: impl Fn(usize, usize) -> bool,
 ) -> Vec<[usize; 2]> {
@@ -116,7 +116,7 @@ pub(super) fn pair_up(
 
 /// How far each port of two engines is from that end's memory: 0 for the nearest, 1 for the rest of
 /// its NUMA node, and 2 for the others.
-pub(super) fn distances(cards: &[Vec<Card>; 2], places: [&Spot; 2]) -> [Vec<u8>; 2] {
+pub(crate) fn distances(cards: &[Vec<Card>; 2], places: [&Spot; 2]) -> [Vec<u8>; 2] {
     [0, 1].map(|side| {
         let nearness: Vec<_> =
             cards[side].iter().map(|card| places[side].0.nearness(&card.place.0)).collect();

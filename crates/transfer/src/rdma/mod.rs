@@ -10,7 +10,7 @@
 //!        -> relay (memory that no NIC reaches, through staging slots at either end)
 //! ```
 
-mod address;
+pub(crate) mod address;
 mod client;
 mod host;
 mod local;

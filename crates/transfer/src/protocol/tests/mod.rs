@@ -1,6 +1,11 @@
 //! Two sessions joined in memory, on a virtual clock, with their streams cut at any byte.
 
+#![cfg_attr(not(test), allow(dead_code, unused_imports, reason = "the fuzz target uses a part"))]
+
+pub(crate) mod fuzz;
+#[cfg(test)]
 mod properties;
+#[cfg(test)]
 mod rules;
 
 use std::collections::VecDeque;
@@ -8,9 +13,6 @@ use std::io;
 use std::iter::Cycle;
 use std::os::fd::BorrowedFd;
 
-use proptest::collection::vec;
-use proptest::prelude::*;
-use proptest::sample::Index;
 use rustix::event::epoll::EventFlags;
 use tensorweir_memory::{Lock, Memory};
 
@@ -38,6 +40,7 @@ type Stream = Arc<Lock<VecDeque<u8>>>;
 struct Pipe {
     incoming: Stream,
     outgoing: Stream,
+    sent: Arc<Lock<Vec<u8>>>,
     cuts: Cycle<std::vec::IntoIter<usize>>,
 }
 
@@ -53,6 +56,7 @@ impl Carrier for Pipe {
         let most = self.cuts.next().unwrap();
         let mut bytes = head[..most.min(head.len())].to_vec();
         payload.gather(&mut bytes, most.saturating_sub(head.len()));
+        self.sent.lock().extend(&bytes);
         io::Write::write(&mut *self.outgoing.lock(), &bytes)
     }
 
@@ -172,7 +176,7 @@ impl Recipient for End {
     }
 }
 
-fn origin() -> Arc<Origin> {
+pub(crate) fn origin() -> Arc<Origin> {
     let engine = EngineId([1; 16]);
     Arc::new(Origin {
         engine,
@@ -185,7 +189,7 @@ fn origin() -> Arc<Origin> {
     })
 }
 
-fn filled(lens: &[usize], byte: u8) -> Tensors {
+pub(crate) fn filled(lens: &[usize], byte: u8) -> Tensors {
     lens.iter().map(|&len| Tensor::from(vec![byte; len])).collect::<Vec<_>>().into()
 }
 
@@ -231,19 +235,27 @@ struct Pair {
     owner: Arc<End>,
     tensors: Tensors,
     region: Region,
+    registry: Arc<Registry>,
+    /// All that either end has sent.
+    sent: Arc<Lock<Vec<u8>>>,
 }
 
 impl Pair {
     fn new(lens: &[usize], cuts: &[usize]) -> Self {
+        Self::over(filled(lens, 1), cuts)
+    }
+
+    fn over(tensors: Tensors, cuts: &[usize]) -> Self {
         let registry =
             Arc::new(Registry::new(origin(), Reactor::get().unwrap(), TIMEOUT, Path::ALL.to_vec()));
-        let tensors = filled(lens, 1);
+        let sent = Arc::<Lock<Vec<u8>>>::default();
         let region = Region::new(&registry, tensors.clone(), RegionOptions::writable("r")).unwrap();
         let end = |role, engine, incoming: &Stream, outgoing: &Stream| {
             let (incoming, outgoing) = (incoming.clone(), outgoing.clone());
             let pipe = Pipe {
                 incoming: incoming.clone(),
                 outgoing,
+                sent: sent.clone(),
                 cuts: Vec::from(cuts).into_iter().cycle(),
             };
             let (hello, inbox) =
@@ -263,6 +275,8 @@ impl Pair {
             owner: end(Role::Owner(None), origin().engine, &up, &down),
             tensors,
             region,
+            registry,
+            sent,
         }
     }
 

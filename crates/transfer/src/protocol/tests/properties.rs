@@ -1,5 +1,9 @@
 //! Any fragmentation, and any bytes at all.
 
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::Index;
+
 use super::*;
 
 fn message() -> impl Strategy<Value = Message<'static>> {
