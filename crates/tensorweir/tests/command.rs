@@ -95,7 +95,9 @@ fn output_that_cannot_be_written_is_no_success() {
         while std::io::Write::write(&mut &closed, b".").is_ok() {
             std::thread::yield_now();
         }
-        let output = command(words).stdout(closed).output().unwrap();
+        // Where huge pages are denied, the benchmark would rightly warn of it.
+        let output =
+            command(words).env("TENSORWEIR_HUGE_PAGES", "0").stdout(closed).output().unwrap();
         assert_eq!((output.status.code(), output.stderr.len()), (Some(141), 0), "{words}");
 
         let full = std::fs::File::create("/dev/full").unwrap();

@@ -1,19 +1,26 @@
 //! The `weight_sync` example, run as a user runs it.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use safetensors::tensor::{Dtype, TensorView};
 
+/// Cargo builds the example if need be. Without Cargo, it lies beside the tests' folder.
+fn example() -> Command {
+    let Some(cargo) = env::var_os("CARGO") else {
+        let tests = env::current_exe().unwrap();
+        return Command::new(tests.with_file_name("../examples/weight_sync"));
+    };
+    let mut command = Command::new(cargo);
+    command.args(["run", "--quiet", "--offline", "--example", "weight_sync", "--"]);
+    command.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."));
+    command
+}
+
 /// Runs the example, and returns its exit status and all that it printed.
 fn run(args: &[&str]) -> (i32, String) {
-    let output = Command::new(env!("CARGO"))
-        .args(["run", "--quiet", "--offline", "--example", "weight_sync", "--"])
-        .args(args)
-        .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."))
-        .output()
-        .unwrap();
+    let output = example().args(args).output().unwrap();
     let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     assert!(!printed.contains('\x1b') && !printed.contains("panicked"), "{printed:?}");
     (output.status.code().unwrap(), printed)
