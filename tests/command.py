@@ -23,6 +23,9 @@ COMMAND = [sys.executable, "-m", "tensorweir"]
 def started(*words, prefix=(), env=(), command=COMMAND, **streams):
     """The running command, which is killed at the end."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("TENSORWEIR_")}
+    if "bench" in words:
+        # Where huge pages are denied it would rightly warn, among the complaints that tests read.
+        inherited["TENSORWEIR_HUGE_PAGES"] = "0"
     with subprocess.Popen(
         [*prefix, *command, *map(str, words)],
         env={**inherited, "OPENBLAS_NUM_THREADS": "1", "TERM": "xterm", **dict(env)},
