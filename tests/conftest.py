@@ -54,8 +54,9 @@ def spawn_host(spawn):
         user = [] if os.geteuid() == 0 else ["--user", "--preserve-credentials"]
         if beside:
             return spawn(prefix=["nsenter", f"--target={beside.pid}", "--net", *user])
-        if user and hosts:
-            prefix = ["nsenter", f"--target={hosts[0].pid}", *user, "unshare", "-n"]
+        living = [host for host in hosts if os.path.exists(f"/proc/{host.pid}/ns/net")]
+        if user and living:
+            prefix = ["nsenter", f"--target={living[0].pid}", *user, "unshare", "-n"]
         else:
             prefix = ["unshare", "-rn" if user else "-n"]
         hosts.append(spawn(prefix=prefix))
