@@ -10,6 +10,7 @@ use tensorweir_memory::{Lock, Memory, warn_once};
 use tensorweir_transfer::limits::{self, MAX_SELECTED};
 use tensorweir_transfer::{Engine, EngineOptions, Region, RegionOptions, Tensor, random};
 
+use crate::error::forked;
 use crate::metadata::{Instance, METADATA, Metadata};
 use crate::pairs::Pairs;
 use crate::prepared::Runs;
@@ -59,8 +60,7 @@ impl Agent {
     }
 
     fn inner(&self) -> Result<&Inner> {
-        let forked = "this agent belongs to the process that called fork; make a new one";
-        self.0.get().ok_or_else(|| Status::Backend.error(forked))
+        self.0.get().ok_or_else(forked)
     }
 
     /// Its engine.

@@ -1,10 +1,9 @@
 //! Values as bytes that travel by the program's own means: a label, the value, and a checksum.
 
 use serde::{Deserialize, Serialize};
+use tensorweir_transfer::checksum;
 
 use crate::{Result, Status};
-
-const CHECKSUM_BYTES: usize = 8;
 
 pub(crate) struct Envelope {
     /// Ends with the version of the format.
@@ -15,24 +14,21 @@ pub(crate) struct Envelope {
 
 impl Envelope {
     pub(crate) fn seal(&self, value: &impl Serialize) -> Vec<u8> {
-        let mut bytes =
-            postcard::to_extend(value, self.label.to_vec()).expect("plain data always encodes");
-        let checksum = blake3::hash(&bytes);
-        bytes.extend(&checksum.as_bytes()[..CHECKSUM_BYTES]);
-        bytes
+        let bytes = postcard::to_extend(value, self.label.to_vec());
+        checksum::append(bytes.expect("plain data always encodes"))
     }
 
     pub(crate) fn open<'a, T: Deserialize<'a>>(&self, bytes: &'a [u8]) -> Result<T> {
         if bytes.len() > self.most_bytes {
             return Err(self.refuse(format_args!("it has more than {} bytes", self.most_bytes)));
         }
-        let body = bytes.strip_prefix(self.label).ok_or_else(|| {
-            self.refuse("it is not from this version of Tensorweir, which both ends must use")
-        })?;
-        let checksum = blake3::hash(&bytes[..bytes.len().saturating_sub(CHECKSUM_BYTES)]);
-        let body = body
-            .strip_suffix(&checksum.as_bytes()[..CHECKSUM_BYTES])
-            .ok_or_else(|| self.refuse("it was cut or changed on its way"))?;
+        if !bytes.starts_with(self.label) {
+            return Err(
+                self.refuse("it is not from this version of Tensorweir, which both ends must use")
+            );
+        }
+        let body = checksum::strip(bytes).and_then(|checked| checked.strip_prefix(self.label));
+        let body = body.ok_or_else(|| self.refuse(checksum::WRONG))?;
         postcard::from_bytes(body).map_err(|cause| self.refuse(cause))
     }
 

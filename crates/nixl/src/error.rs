@@ -66,3 +66,7 @@ impl Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+pub(crate) fn forked() -> Error {
+    Status::Backend.error(tensorweir_memory::Error::forked("this agent"))
+}

@@ -30,7 +30,7 @@ fn finish(request: &Request) -> Result<()> {
 fn forge(bytes: &[u8], at: prop::sample::Index, value: u8) -> Vec<u8> {
     let mut body = bytes[..bytes.len() - 8].to_vec();
     *at.get_mut(&mut body) = value;
-    [&body, &blake3::hash(&body).as_bytes()[..8]].concat()
+    tensorweir_transfer::checksum::append(body)
 }
 
 #[test]

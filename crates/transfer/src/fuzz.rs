@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use tensorweir_memory::Result;
 
-use crate::handle::{CHECKSUM_BYTES, Layout, Ticket};
+use crate::checksum;
+use crate::handle::{Layout, Ticket};
 use crate::plan::Plan;
 pub use crate::protocol::tests::fuzz::SESSION;
 use crate::protocol::tests::{filled, origin};
@@ -35,8 +36,7 @@ pub fn encode(value: &impl serde::Serialize) -> Vec<u8> {
 
 /// The bytes with their last ones made a right checksum, so that damage reaches the parser.
 pub fn resealed(bytes: &[u8]) -> Vec<u8> {
-    let body = &bytes[..bytes.len().saturating_sub(CHECKSUM_BYTES)];
-    [body, &blake3::hash(body).as_bytes()[..CHECKSUM_BYTES]].concat()
+    checksum::append(bytes[..bytes.len().saturating_sub(checksum::BYTES)].to_vec())
 }
 
 /// A handle of these tensors, from an engine that does not exist.

@@ -10,13 +10,12 @@ use std::sync::{Arc, OnceLock};
 use serde::{Deserialize, Serialize};
 use tensorweir_memory::{Bytes, Error, Result};
 
+use crate::checksum;
 use crate::identity::{Origin, Space};
 use crate::limits::{self, MAX_HANDLE_BYTES, MAX_TENSORS};
 use crate::protocol::wire::{PREAMBLE, check_preamble};
 use crate::tensor::Form;
 use crate::{DType, Tensors};
-
-pub(crate) const CHECKSUM_BYTES: usize = 8;
 
 pub(crate) type Secret = [u8; 32];
 
@@ -106,19 +105,13 @@ impl Handle {
         let Inner { origin, ticket, layout, .. } = &*self.0;
         let (forms, positions) = (layout.forms.clone(), layout.positions.clone());
         let fields: Encoded = (origin.clone(), *ticket, forms, positions, layout.is_list);
-        let mut bytes = encode(&fields, PREAMBLE.to_vec());
-        let checksum = blake3::hash(&bytes);
-        bytes.extend(&checksum.as_bytes()[..CHECKSUM_BYTES]);
-        bytes
+        checksum::append(encode(&fields, PREAMBLE.to_vec()))
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) wrote, and refuses anything else.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         limits::check(bytes.len(), MAX_HANDLE_BYTES, "bytes in a handle")?;
-        let (checked, _) = bytes
-            .split_last_chunk::<CHECKSUM_BYTES>()
-            .filter(|(checked, sum)| blake3::hash(checked).as_bytes().starts_with(*sum))
-            .ok_or_else(|| damaged("its checksum is wrong, so it was cut or changed on its way"))?;
+        let checked = checksum::strip(bytes).ok_or_else(|| damaged(checksum::WRONG))?;
         let (preamble, body) = checked.split_first_chunk().ok_or_else(|| damaged("too short"))?;
         check_preamble(preamble, "the handle's owner")?;
         let (origin, ticket, forms, positions, is_list): Encoded =

@@ -7,6 +7,8 @@
 //! ```
 
 mod access;
+#[doc(hidden)]
+pub mod checksum;
 mod counters;
 mod crews;
 mod engine;

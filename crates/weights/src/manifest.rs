@@ -11,7 +11,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use tensorweir_memory::{Bytes, Error, ErrorKind, Result};
-use tensorweir_transfer::{DType, Handle, limits};
+use tensorweir_transfer::{DType, Handle, checksum, limits};
 
 use crate::layout::{Entry, Layout};
 use crate::version::STATUS_BYTES;
@@ -21,7 +21,6 @@ pub const MAX_MANIFEST_BYTES: usize = 16 << 20;
 
 const MAGIC: &[u8] = b"TWWEIGHT";
 const FORMAT: u16 = 1;
-const CHECKSUM_BYTES: usize = 8;
 
 struct Inner {
     bytes: Vec<u8>,
@@ -40,17 +39,11 @@ fn damaged(cause: impl fmt::Display) -> Error {
     Error::invalid(format_args!("the manifest is damaged: {cause}"))
 }
 
-fn seal(mut bytes: Vec<u8>) -> Vec<u8> {
-    let checksum = blake3::hash(&bytes);
-    bytes.extend(&checksum.as_bytes()[..CHECKSUM_BYTES]);
-    bytes
-}
-
 impl Manifest {
     pub(crate) fn new(handle: &Handle, entries: &[Entry]) -> Result<Self> {
         let head = [MAGIC, &FORMAT.to_le_bytes()].concat();
         let bytes = postcard::to_extend(&(handle, entries), head).expect("plain data encodes");
-        Self::from_bytes(&seal(bytes))
+        Self::from_bytes(&checksum::append(bytes))
     }
 
     /// The manifest as bytes, to send by any means.
@@ -64,10 +57,7 @@ impl Manifest {
         if !bytes.starts_with(MAGIC) {
             return Err(Error::invalid("these bytes are not a manifest of weights"));
         }
-        let (checked, _) = bytes
-            .split_last_chunk::<CHECKSUM_BYTES>()
-            .filter(|(checked, sum)| blake3::hash(checked).as_bytes().starts_with(*sum))
-            .ok_or_else(|| damaged("its checksum is wrong, so it was cut or changed on its way"))?;
+        let checked = checksum::strip(bytes).ok_or_else(|| damaged(checksum::WRONG))?;
         let rest = checked.get(MAGIC.len()..).and_then(<[u8]>::split_first_chunk);
         let (&format, body) = rest.ok_or_else(|| damaged("too short"))?;
         let format = u16::from_le_bytes(format);
@@ -147,7 +137,7 @@ impl fmt::Debug for Manifest {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use tensorweir_transfer::{Engine, Tensor};
+    use tensorweir_transfer::{Engine, Tensor, checksum};
 
     use super::*;
     use crate::plan::Plan;
@@ -166,9 +156,9 @@ mod tests {
     fn a_cut_or_another_format_is_refused_with_the_cause() {
         let (mut bytes, _) = sample();
         assert!((0..bytes.len()).all(|len| Manifest::from_bytes(&bytes[..len]).is_err()));
-        bytes.truncate(bytes.len() - CHECKSUM_BYTES);
+        bytes.truncate(bytes.len() - checksum::BYTES);
         bytes[MAGIC.len()] = 9;
-        let error = Manifest::from_bytes(&seal(bytes)).unwrap_err();
+        let error = Manifest::from_bytes(&checksum::append(bytes)).unwrap_err();
         assert!(error.kind() == ErrorKind::Mismatch && error.to_string().contains("format 9"));
     }
 
@@ -177,9 +167,9 @@ mod tests {
         let (bytes, target) = sample();
         let edits = prop::collection::vec((0..40usize, prop_oneof![0..10u8, any::<u8>()]), 1..4);
         proptest!(ProptestConfig::with_cases(2000), |(edits in edits)| {
-            let mut forged = bytes[..bytes.len() - CHECKSUM_BYTES].to_vec();
+            let mut forged = bytes[..bytes.len() - checksum::BYTES].to_vec();
             edits.into_iter().for_each(|(back, byte)| *forged.iter_mut().nth_back(back).unwrap() = byte);
-            let plan = Manifest::from_bytes(&seal(forged)).and_then(|it| Plan::new(&[it], &target));
+            let plan = Manifest::from_bytes(&checksum::append(forged)).and_then(|it| Plan::new(&[it], &target));
             prop_assert_eq!(plan.map_or(48, |plan| plan.len_bytes), 48);
         });
     }

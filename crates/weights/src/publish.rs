@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use tensorweir_memory::fork::ForkGuard;
-use tensorweir_memory::{Error, ErrorKind, Event, Result};
+use tensorweir_memory::{Error, Event, Result};
 use tensorweir_transfer::{Engine, Region, RegionOptions, Tensors};
 
 use crate::layout::Layout;
@@ -59,9 +59,7 @@ impl Published {
     }
 
     fn board(&self) -> Result<&Arc<Board>> {
-        let forked =
-            || Error::new(ErrorKind::Forked, "the process that called fork published this");
-        self.board.get().ok_or_else(forked)
+        self.board.get().ok_or_else(|| Error::forked("this publication"))
     }
 
     /// Keeps it open when dropped, until its engine closes.

@@ -22,6 +22,7 @@ use tensorweir_memory::fork::ForkGuard;
 use tensorweir_memory::{Lock, warn, warn_once, workers};
 
 use crate::agent::LINGER;
+use crate::error::forked;
 use crate::metadata::Instance;
 use crate::{Agent, Result, Status};
 
@@ -69,7 +70,7 @@ impl Exchange {
     }
 
     fn parts(&self) -> Result<&(Arc<Shared>, Lock<Option<Listener>>)> {
-        self.0.get().ok_or_else(|| Status::Backend.error("this agent is from before a fork"))
+        self.0.get().ok_or_else(forked)
     }
 
     fn resolve(&self, host: &str, port: u16) -> Result<SocketAddr> {

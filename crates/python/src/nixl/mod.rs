@@ -8,13 +8,11 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use tensorweir_nixl::{Error, Result};
 
-use crate::arguments::wrong_type;
+use crate::arguments::{Any, wrong_type};
 use crate::interpreter::{blocking, call};
 
 /// Fewer descriptors than this are dealt with sooner than another thread would give the GIL back.
 const DESCS_UNDER_GIL: usize = 16_384;
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 fn to_python(py: Python<'_>, error: &Error) -> PyErr {
     let make = || {

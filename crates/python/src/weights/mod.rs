@@ -7,6 +7,7 @@ mod pull;
 use pyo3::prelude::*;
 use tensorweir::weights::{self, Shard, Weight};
 
+use crate::errors::about;
 use crate::export::{Watched, export_one};
 
 /// Where a tensor lies in the whole of its name.
@@ -37,9 +38,8 @@ fn borrow(given: Vec<Given<'_>>) -> PyResult<(Vec<Weight>, Watched)> {
     let mut watched = Watched::default();
     let weight = |(name, tensor, placement): Given<'_>| {
         let py = tensor.py();
-        let tensor = export_one(&tensor, &mut watched).map_err(|error| {
-            PyErr::from_type(error.get_type(py), format!("{name:?}: {}", error.value(py)))
-        })?;
+        let tensor = export_one(&tensor, &mut watched)
+            .map_err(|error| about(py, format_args!("{name:?}"), &error))?;
         let placement = placement.map(|it| it.get().0.clone()).unwrap_or_default();
         Ok(Weight { name, tensor, placement })
     };

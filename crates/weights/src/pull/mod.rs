@@ -91,9 +91,7 @@ pub struct Pull {
 
 impl Pull {
     fn progress(&self) -> Result<&Progress> {
-        let forked =
-            || Error::new(ErrorKind::Forked, "the process that called fork began this pull");
-        self.progress.get().map(Arc::as_ref).ok_or_else(forked)
+        self.progress.get().map(Arc::as_ref).ok_or_else(|| Error::forked("this pull"))
     }
 
     /// Whether it is over, well or badly. Waiting then tells which, at once.

@@ -114,7 +114,7 @@ proptest! {
         // With its checksum made right, the damage reaches the parser.
         let changed = edited(sent[..sent.len() - 8].to_vec(), &edits);
         for body in [changed, [&PREAMBLE, &noise[..]].concat()] {
-            let sealed = [&body, &blake3::hash(&body).as_bytes()[..8]].concat();
+            let sealed = crate::checksum::append(body.to_vec());
             let Ok(other) = Handle::from_bytes(&sealed) else { continue };
             let is_same = other.layout().lens == lens && other.is_writable() == writable;
             prop_assert!(is_same || other != handle);
