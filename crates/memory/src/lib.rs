@@ -23,6 +23,7 @@ mod reaper;
 pub mod settings;
 mod size;
 mod slab;
+pub mod space;
 mod spans;
 pub mod status;
 mod system;

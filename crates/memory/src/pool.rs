@@ -5,16 +5,14 @@
 //! not vastly larger than itself, since one survivor keeps a whole slab from the system.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use range_alloc::RangeAllocator;
-
 use crate::fork::{ForkGuard, PerProcess};
 use crate::ledger::{self, Claim, Resource};
 use crate::settings::{self, HUGE_PAGES, POOL_KEEP_MS};
+use crate::space::Space;
 use crate::wait::{Deadline, Signal};
 use crate::{Bytes, Error, ErrorKind, Lock, Memory, Result, Slab, device, pages, reaper, system};
 
@@ -36,9 +34,7 @@ const FREE: &str = "(free)";
 struct Shelf {
     slab: Arc<Slab>,
     node: usize,
-    free: RangeAllocator<usize>,
-    /// No free range is longer, so a full or fragmented slab is passed over without a search.
-    room_bytes: usize,
+    space: Space,
     /// The free part of the slab's claims: `pool_bytes`, and `small_page_bytes` if it has them.
     claims: Vec<Claim>,
     empty_since: Option<Instant>,
@@ -89,7 +85,7 @@ fn pool() -> &'static Pool {
 /// Part of a slab, given back on drop.
 struct Allocation {
     slab_address: usize,
-    range: Range<usize>,
+    offset: u64,
     claims: Vec<Claim>,
 }
 
@@ -98,12 +94,11 @@ impl Drop for Allocation {
         let pool = pool();
         let mut shelves = pool.shelves.lock();
         let shelf = shelves.get_mut(&self.slab_address).expect("only empty slabs are released");
-        shelf.free.free_range(self.range.clone());
-        shelf.room_bytes = shelf.slab.len_bytes();
+        shelf.space.give_back(self.offset);
         for (whole, part) in shelf.claims.iter_mut().zip(self.claims.drain(..)) {
             whole.merge(part);
         }
-        if shelf.free.is_empty() {
+        if shelf.space.free_bytes() == shelf.slab.len_bytes() as u64 {
             shelf.empty_since = Some(Instant::now());
             if !pool.newly_empty.swap(true, Relaxed) {
                 pool.trimmer.notify_all();
@@ -114,13 +109,10 @@ impl Drop for Allocation {
 
 impl Shelf {
     fn take(&mut self, len_bytes: usize, holder: &Arc<str>) -> Option<Allocation> {
-        let Ok(range) = self.free.allocate_range(len_bytes) else {
-            self.room_bytes = len_bytes - 1;
-            return None;
-        };
+        let offset = self.space.take(len_bytes as u64, 0)?;
         self.empty_since = None;
         let claims = self.claims.iter_mut().map(|all| all.split(holder, len_bytes as u64));
-        Some(Allocation { slab_address: self.slab.address(), range, claims: claims.collect() })
+        Some(Allocation { slab_address: self.slab.address(), offset, claims: claims.collect() })
     }
 }
 
@@ -133,13 +125,12 @@ impl Pool {
     fn reuse(&self, len_bytes: usize, node: usize, holder: &Arc<str>) -> Option<Allocation> {
         let mut shelves = self.shelves.lock();
         let sizes = len_bytes..=largest_slab_for(len_bytes);
-        let mut fitting: Vec<_> = shelves
+        shelves
             .values_mut()
             .filter(|shelf| shelf.node == node && sizes.contains(&shelf.slab.len_bytes()))
-            .filter(|shelf| shelf.room_bytes >= len_bytes)
-            .collect();
-        fitting.sort_by_key(|shelf| shelf.slab.len_bytes());
-        fitting.into_iter().find_map(|shelf| shelf.take(len_bytes, holder))
+            .filter(|shelf| shelf.space.largest_gap_bytes() >= len_bytes as u64)
+            .min_by_key(|shelf| shelf.slab.len_bytes())?
+            .take(len_bytes, holder)
     }
 
     fn grow(&'static self, len_bytes: usize, node: usize, holder: &Arc<str>) -> Result<Allocation> {
@@ -189,15 +180,8 @@ impl Pool {
             Ok(slab)
         };
         let slab = make().inspect_err(|_: &Error| claims.drain(..).for_each(Claim::withdraw))?;
-        let free = RangeAllocator::new(0..len_bytes);
-        Ok(Shelf {
-            slab: Arc::new(slab),
-            node,
-            free,
-            room_bytes: len_bytes,
-            claims,
-            empty_since: None,
-        })
+        let space = Space::new(len_bytes as u64);
+        Ok(Shelf { slab: Arc::new(slab), node, space, claims, empty_since: None })
     }
 
     /// Attachments and unmapping run outside the lock on the shelves.
@@ -247,7 +231,7 @@ pub fn allocate(len_bytes: usize, holder: &str) -> Result<Memory> {
         Some(allocation) => allocation,
         None => pool.grow(padded, node, &holder)?,
     };
-    let address = allocation.slab_address + allocation.range.start;
+    let address = allocation.slab_address + allocation.offset as usize;
     // SAFETY: the range is writable, and its slab stays mapped until the allocation is dropped. A
     // forked child never drops it, and keeps a private mapping there.
     Ok(unsafe {

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::fs::{FallocateFlags, fallocate, fstatfs};
+use tensorweir_memory::space::Space;
 use tensorweir_memory::{Bytes, Error, Lock, Memory, Result, warn_once};
 
 use super::disk::{DiskFile, MIN_DIRECT_BYTES, SECTOR_BYTES};
 use super::{Chunk, cut};
-use crate::policy::Space;
 
 const TMPFS_MAGIC: u64 = 0x0102_1994;
 

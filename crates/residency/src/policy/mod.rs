@@ -14,7 +14,6 @@ mod order;
 mod rank;
 mod reserve;
 mod room;
-mod space;
 mod watermark;
 
 use std::collections::{HashMap, VecDeque};
@@ -23,8 +22,8 @@ use std::ops::{Index, IndexMut, Range};
 use order::Order;
 use rank::{Rank, Shelf, Shelves};
 pub use reserve::{Access, Answer, Request, Turn};
-pub(crate) use space::Space;
 use tensorweir_memory::settings::Watermarks;
+use tensorweir_memory::space::Space;
 use watermark::Watermark;
 
 /// A block's number. Numbers are dense, and are used again.

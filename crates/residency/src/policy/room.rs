@@ -5,8 +5,9 @@
 
 use std::ops::Range;
 
+use tensorweir_memory::space::Extent;
+
 use super::rank::{Rank, Shelf};
-use super::space::Extent;
 use super::{APART, Id, Place, Policy};
 
 /// How many of the best victims on each shelf are tried.

@@ -1,27 +1,29 @@
-//! [`Space`]: which block has each range of an arena or a file.
+//! [`Space`]: the one sub-allocator, for slabs, arenas and spill files.
 //!
-//! Unlike a general range allocator it tells a range's neighbours, since making room means finding
-//! victims that lie side by side.
+//! Each step takes logarithmic time however fragmented it is. Unlike a general range allocator it
+//! tells a range's owner and neighbours, since a cache makes room from victims that lie side by side.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-
-use super::Id;
 
 /// Ranges of whole pages are taken from the low end of a gap and others from the high end, so that
 /// the former stay aligned for direct I/O.
 const PAGE_BYTES: u64 = 4096;
 
+/// A range that is taken, or a gap.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Extent {
-    pub(crate) start: u64,
-    pub(crate) end: u64,
+pub struct Extent {
+    /// Its first byte.
+    pub start: u64,
+    /// The byte after its last.
+    pub end: u64,
     /// `None` for a gap. No two gaps touch.
-    pub(crate) owner: Option<Id>,
+    pub owner: Option<u32>,
 }
 
+/// Which numbered owner has each range of some bytes.
 #[derive(Debug, Default)]
-pub(crate) struct Space {
+pub struct Space {
     /// By their starts. Together they cover everything.
     extents: BTreeMap<u64, Extent>,
     /// Lengths and starts.
@@ -30,13 +32,14 @@ pub(crate) struct Space {
 }
 
 impl Space {
-    pub(crate) fn new(len_bytes: u64) -> Self {
+    /// One gap.
+    pub fn new(len_bytes: u64) -> Self {
         let mut space = Self::default();
         space.insert(0..len_bytes, None);
         space
     }
 
-    fn insert(&mut self, Range { start, end }: Range<u64>, owner: Option<Id>) {
+    fn insert(&mut self, Range { start, end }: Range<u64>, owner: Option<u32>) {
         if start < end {
             self.extents.insert(start, Extent { start, end, owner });
             if owner.is_none() {
@@ -55,16 +58,18 @@ impl Space {
         extent
     }
 
-    pub(crate) fn free_bytes(&self) -> u64 {
+    /// Of all gaps.
+    pub fn free_bytes(&self) -> u64 {
         self.free_bytes
     }
 
-    pub(crate) fn largest_gap_bytes(&self) -> u64 {
+    /// The most that can be taken in one range.
+    pub fn largest_gap_bytes(&self) -> u64 {
         self.gaps.last().map_or(0, |&(len_bytes, _)| len_bytes)
     }
 
     /// Takes from the smallest gap that is long enough, and returns the start.
-    pub(crate) fn take(&mut self, len_bytes: u64, owner: Id) -> Option<u64> {
+    pub fn take(&mut self, len_bytes: u64, owner: u32) -> Option<u64> {
         let &(_, start) = self.gaps.range((len_bytes, 0)..).next()?;
         let gap = self.remove(start);
         let at = if len_bytes.is_multiple_of(PAGE_BYTES) { start } else { gap.end - len_bytes };
@@ -75,7 +80,7 @@ impl Space {
     }
 
     /// Takes as many gaps as add up to the length, the largest first. That much must be free.
-    pub(crate) fn take_scattered(&mut self, mut len_bytes: u64, owner: Id) -> Vec<Range<u64>> {
+    pub fn take_scattered(&mut self, mut len_bytes: u64, owner: u32) -> Vec<Range<u64>> {
         let mut ranges = Vec::new();
         while len_bytes > 0 {
             let part = self.largest_gap_bytes().min(len_bytes);
@@ -86,7 +91,8 @@ impl Space {
         ranges
     }
 
-    pub(crate) fn give_back(&mut self, start: u64) {
+    /// Frees the range that was taken at this start.
+    pub fn give_back(&mut self, start: u64) {
         let Extent { mut start, mut end, .. } = self.remove(start);
         if let Some(gap) = self.before(start).filter(|it| it.owner.is_none()) {
             start = self.remove(gap.start).start;
@@ -98,17 +104,17 @@ impl Space {
     }
 
     /// The extent that starts here.
-    pub(crate) fn at(&self, start: u64) -> Option<Extent> {
+    pub fn at(&self, start: u64) -> Option<Extent> {
         self.extents.get(&start).copied()
     }
 
     /// The extent that ends here.
-    pub(crate) fn before(&self, end: u64) -> Option<Extent> {
+    pub fn before(&self, end: u64) -> Option<Extent> {
         self.within(0..end).next_back()
     }
 
     /// The extents that start in a range.
-    pub(crate) fn within(&self, range: Range<u64>) -> impl DoubleEndedIterator<Item = Extent> {
+    pub fn within(&self, range: Range<u64>) -> impl DoubleEndedIterator<Item = Extent> {
         self.extents.range(range).map(|(_, &extent)| extent)
     }
 }
