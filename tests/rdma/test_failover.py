@@ -47,6 +47,8 @@ def ip_now():
 
         run("link set lo up")
         yield run
+        # Forked children hold its input open too, so it would never see the end of that.
+        process.kill()
 
 
 def pool(data):
