@@ -30,7 +30,7 @@ class Finding:
     kind: str = "peer"
     unit: str = "s"
     peak_mib: float = 0
-    """The most memory that we held for it."""
+    """The most memory that we held for it, or 0 if that was not measured."""
 
     @property
     def distance(self) -> float:
@@ -83,4 +83,5 @@ def growth(small: Finding, large: Finding) -> Iterator[Finding]:
     """Time and memory, beside those of the same work at a tenth of the size."""
     time = replace(large, rival="10 times the smaller", theirs=10 * small.ours, kind="growth")
     yield time
-    yield replace(time, ours=large.peak_mib, theirs=10 * small.peak_mib, unit="MiB")
+    if small.peak_mib:
+        yield replace(time, ours=large.peak_mib, theirs=10 * small.peak_mib, unit="MiB")
