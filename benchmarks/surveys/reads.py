@@ -60,7 +60,7 @@ class Team:
         return seconds
 
     def finish(self) -> float:
-        """Checks the bytes, and returns the MiB that its processes have taken, if it has no others."""
+        """Checks the bytes, and returns the MiB that it has taken, unless it ran a program."""
         self.signal(signal.SIGCONT)
         peak: float = sum(together(self.all, peak_mib))
         found = set().union(*together(self.callers, _call, "digests"))
