@@ -352,3 +352,26 @@ fn closing_a_scope_ends_another_threads_call() {
         barrier.wait();
     });
 }
+
+#[test]
+fn a_rank_that_leaves_before_its_hello_is_missed_though_its_engine_lives_on() {
+    let (slots, barrier) = (Mutex::new(vec![Vec::new(); 2]), Barrier::new(2));
+    let join = |rank: usize| {
+        let mut rounds = 0;
+        let all_gather = |own: &[u8]| {
+            slots.lock().unwrap()[rank] = own.to_vec();
+            barrier.wait();
+            let all = slots.lock().unwrap().clone();
+            barrier.wait();
+            rounds += 1;
+            if (rank, rounds) == (0, 2) { Err(Error::invalid("rank 0 gives up")) } else { Ok(all) }
+        };
+        let options = ScopeOptions { timeout: Duration::from_secs(30), ..ScopeOptions::default() };
+        Scope::new(all_gather, options).err().unwrap()
+    };
+    let error = std::thread::scope(|threads| {
+        threads.spawn(|| join(0));
+        join(1)
+    });
+    assert_eq!(error.kind(), ErrorKind::PeerLost, "{error}");
+}

@@ -19,8 +19,6 @@ const MAX_RETIRED: usize = 64;
 
 /// An engine, which all scopes with its options share and the last of them closes.
 pub(crate) struct Node {
-    /// Lets other ranks say hello before they know anything else of a scope.
-    door: Region,
     pub(crate) engine: Engine,
     retired: Lock<VecDeque<u64>>,
 }
@@ -35,8 +33,7 @@ impl Node {
             return Ok(node);
         }
         let engine = Engine::with_options(options)?;
-        let door = engine.register(Tensor::from(vec![0]), RegionOptions::read_only("experts"))?;
-        let node = Arc::new(Self { door, engine, retired: Lock::default() });
+        let node = Arc::new(Self { engine, retired: Lock::default() });
         nodes.push((key, Arc::downgrade(&node)));
         Ok(node)
     }
@@ -59,6 +56,9 @@ pub(crate) struct Roster {
     pub(crate) rank: usize,
     /// What errors call each rank.
     pub(crate) names: Arc<[String]>,
+    /// Lets other ranks say hello before they know anything else of a scope. It closes with the last
+    /// of the scope and its copies, which tells those that never got our hello that we have left.
+    _door: Option<Arc<Region>>,
     /// This rank's engine and every rank's door, unless it is alone.
     pub(super) reach: Option<(Arc<Node>, Arc<[Handle]>)>,
 }
@@ -101,7 +101,7 @@ impl Roster {
             _ => format!("rank {rank}"),
         };
         let names: Arc<[String]> = cards.iter().enumerate().map(name).collect();
-        let mut roster = Self { scope: cards[0].nonce, rank, names, reach: None };
+        let mut roster = Self { scope: cards[0].nonce, rank, names, _door: None, reach: None };
         if cards.len() == 1 {
             return Ok(roster);
         }
@@ -121,14 +121,18 @@ impl Roster {
                 )),
             };
         }
-        let node = engine.and_then(Node::shared);
-        let door = node.as_ref().map(|node| node.door.handle().to_bytes()).map_err(Fault::new);
+        let own = engine.and_then(Node::shared).and_then(|node| {
+            let options = RegionOptions::read_only("experts");
+            Ok((node.engine.register(Tensor::from(vec![0]), options)?, node))
+        });
+        let door = own.as_ref().map(|(door, _)| door.handle().to_bytes()).map_err(Fault::new);
         let open = |(door, name): (Result<Vec<u8>, Fault>, &String)| {
             Handle::from_bytes(&door.map_err(|fault| fault.raise(name))?)
         };
         let doors = gather(all_gather, &door, ranks)?.into_iter().zip(&*roster.names).map(open);
         let doors = doors.collect::<Result<_>>()?;
-        roster.reach = Some((node?, doors));
+        let (door, node) = own?;
+        (roster._door, roster.reach) = (Some(Arc::new(door)), Some((node, doors)));
         Ok(roster)
     }
 
