@@ -216,7 +216,15 @@ def test_10000_engines_that_register_connect_and_close_leak_nothing(spawn, spawn
     # Closed TCP connections keep their ports for a minute, so these get a network to themselves.
     owner = (spawn if ON_RDMA else spawn_host)().open_engine(way)
     caller = spawn() if ON_RDMA else spawn_host(beside=owner)
+    large = owner.share(filled(8 * MIB, 1))
     handle = owner.share(filled(KIB, 1))
+
+    def use_every_nic():
+        """A NIC's poller starts on first use and stays, and a small transfer takes any one NIC."""
+        with way.engine() as engine:
+            engine.read(large, way.place(filled(8 * MIB))).wait()
+
+    caller(use_every_nic)
 
     def cycle(count):
         for _ in range(count):
